@@ -1,0 +1,60 @@
+cmake_minimum_required(VERSION 3.26)
+project(jax_norm LANGUAGES CXX)
+
+set(JAX_NORM_CUDA_ARCHITECTURES "80;90;100" CACHE STRING
+    "Compute capabilities to compile for. The highest also gets PTX, for later chips.")
+
+include(CheckLanguage)
+check_language(CUDA)
+if(NOT CMAKE_CUDA_COMPILER)
+  unset(CMAKE_CUDA_COMPILER CACHE)  # Look again at the next build.
+  message(WARNING "nvcc was not found: installing jax_norm with its JAX path only.")
+  return()
+endif()
+
+string(REGEX REPLACE "[, ]+" ";" architectures "${JAX_NORM_CUDA_ARCHITECTURES}")
+foreach(architecture IN LISTS architectures)
+  if(NOT architecture MATCHES "^[0-9]+$" OR architecture LESS 80)
+    message(FATAL_ERROR "JAX_NORM_CUDA_ARCHITECTURES takes numbers from 80 up, such as 90 or "
+                        "\"80;90\", not \"${architecture}\".")
+  endif()
+endforeach()
+list(SORT architectures COMPARE NATURAL)
+list(GET architectures -1 newest)
+list(TRANSFORM architectures APPEND "-real" OUTPUT_VARIABLE CMAKE_CUDA_ARCHITECTURES)
+list(APPEND CMAKE_CUDA_ARCHITECTURES "${newest}-virtual")
+list(JOIN architectures " " architecture_text)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+enable_language(CUDA)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+find_package(nanobind CONFIG REQUIRED)
+
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c
+          "import jaxlib.version as v, os; print(v.__version__, os.path.dirname(v.__file__), sep=';')"
+  OUTPUT_VARIABLE jaxlib OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+list(GET jaxlib 0 jaxlib_version)
+list(GET jaxlib 1 jaxlib_directory)
+
+nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
+  src/bindings/batch_norm.cc
+  src/bindings/call.cc
+  src/bindings/device.cc
+  src/bindings/module.cc
+  src/bindings/run_slabs.cc
+  src/kernels/batch_norm/backward.cu
+  src/kernels/batch_norm/describe.cc
+  src/kernels/batch_norm/forward.cu
+  src/kernels/slab/plan.cc)
+target_include_directories(_native PRIVATE src)
+target_include_directories(_native SYSTEM PRIVATE
+  "${jaxlib_directory}/include" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_compile_definitions(_native PRIVATE
+  JAX_NORM_JAXLIB_VERSION="${jaxlib_version}" JAX_NORM_ARCHITECTURES="${architecture_text}")
+target_compile_options(_native PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall>)
+install(TARGETS _native LIBRARY DESTINATION jax_norm)

@@ -1,0 +1,11 @@
+"""Normalization for JAX at the speed of the GPU's memory."""
+
+from jax_norm._batch.ops import batch_norm, batch_norm_inference
+from jax_norm._batch.running import update_running_stats
+from jax_norm._core import extension as _extension
+from jax_norm._core.moments import Moments
+
+__all__ = ["Moments", "batch_norm", "batch_norm_inference", "update_running_stats"]
+
+# At import, so that a program that was lowered in another process finds its custom calls.
+_extension.register()

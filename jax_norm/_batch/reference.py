@@ -1,0 +1,123 @@
+"""Batch norm's six kernels in plain JAX.
+
+Activation-sized arrays are (..., outer, channels, inner), and the others (..., channels).
+src/kernels/batch_norm/backward.cu has the gradient's formula.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_norm._core import activation as act
+from jax_norm._core import moments
+from jax_norm._core.kernel import Arrays
+
+_POSITIONS = (-3, -1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    epsilon: float
+    activation: act.Activation
+    dtype: np.dtype  # Of y and the residual.
+    frozen: bool = False  # The statistics do not depend on x.
+    count: int = 0  # For backward_apply: the values behind a channel's statistics, on all devices.
+
+    def attributes(self) -> dict[str, Any]:
+        return {
+            "epsilon": np.float32(self.epsilon),
+            "activation": self.activation or "none",
+            "dtype": self.dtype.name,
+            "frozen": self.frozen,
+            "count": np.float32(self.count),
+        }
+
+
+def preactivation(
+    epsilon: float,
+    x: jax.Array,
+    mean: jax.Array,
+    var: jax.Array,
+    scale: jax.Array | None = None,
+    bias: jax.Array | None = None,
+    residual: jax.Array | None = None,
+) -> jax.Array:
+    """The activation's input, in mean's dtype. Here all arrays broadcast against x."""
+    z = (x.astype(mean.dtype) - mean) * gain(epsilon, var, scale)
+    for term in (bias, residual):
+        if term is not None:
+            z += term.astype(z.dtype)
+    return z
+
+
+def gain(epsilon: float, var: jax.Array, scale: jax.Array | None = None) -> jax.Array:
+    inverse_std = jax.lax.rsqrt(var + epsilon)
+    return inverse_std if scale is None else inverse_std * scale.astype(var.dtype)
+
+
+def stats(options: Options, x: jax.Array) -> Arrays:
+    mean, var, _ = moments.measure(x.astype(jnp.float32), (x.ndim - 3, x.ndim - 1))
+    return {"mean": mean.squeeze(_POSITIONS), "var": var.squeeze(_POSITIONS)}
+
+
+def apply(options: Options, **operands: jax.Array) -> Arrays:
+    z = _preactivation(options, operands)
+    y = act.activate(z, options.activation).astype(options.dtype)
+    return {"y": y, "gate": act.relu_gate(z, z.ndim - 3)}
+
+
+def forward(options: Options, **operands: jax.Array) -> Arrays:
+    measured = stats(options, operands["x"])
+    return measured | apply(options, **operands, **measured)
+
+
+def backward_reduce(options: Options, **operands: jax.Array) -> Arrays:
+    g, centered = _gradient_and_centered(options, operands)
+    dscale = (g * centered).sum(_POSITIONS) * gain(options.epsilon, operands["var"])
+    return {"dscale": dscale, "dbias": g.sum(_POSITIONS)}
+
+
+def backward_apply(options: Options, **operands: jax.Array) -> Arrays:
+    g, centered = _gradient_and_centered(options, operands)
+    factor = gain(options.epsilon, operands["var"], operands.get("scale"))
+    if options.frozen:
+        dx = _spread(factor) * g
+    else:
+        count = float(max(options.count, 1))
+        slope = -factor * gain(options.epsilon, operands["var"]) * operands["dscale"]
+        if "dvar" in operands:
+            slope += 2 * operands["dvar"]
+        dx = _spread(factor) * (g - _spread(operands["dbias"] / count))
+        dx += centered * _spread(slope / count)
+        if "dmean" in operands:
+            dx += _spread(operands["dmean"] / count)
+    return {"dx": dx.astype(operands["x"].dtype), "dresidual": g.astype(options.dtype)}
+
+
+def backward(options: Options, **operands: jax.Array) -> Arrays:
+    outer, _, inner = operands["x"].shape[-3:]
+    sums = backward_reduce(options, **operands)
+    whole = dataclasses.replace(options, count=outer * inner)
+    return sums | backward_apply(whole, **operands, **sums)
+
+
+def _spread(per_channel: jax.Array) -> jax.Array:
+    return jnp.expand_dims(per_channel, _POSITIONS)
+
+
+def _preactivation(options: Options, operands: Arrays) -> jax.Array:
+    names = [name for name in ("mean", "var", "scale", "bias") if name in operands]
+    spread = {name: _spread(operands[name]) for name in names}
+    return preactivation(options.epsilon, operands["x"], **spread, residual=operands.get("residual"))
+
+
+def _gradient_and_centered(options: Options, operands: Arrays) -> tuple[jax.Array, jax.Array]:
+    dy = operands["dy"].astype(jnp.float32)
+    if "gate" in operands:
+        g = act.through_gate(operands["gate"], dy)
+    else:
+        g = act.through_activation(_preactivation(options, operands), dy, options.activation)
+    return g, operands["x"].astype(jnp.float32) - _spread(operands["mean"])

@@ -1,0 +1,96 @@
+"""Puts batch norm's primitives, and the psums between them, together into differentiable calls.
+
+Arrays are collapsed: (outer, channels, inner), or (channels,).
+"""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from jax_norm._batch import primitives, reference
+from jax_norm._batch.primitives import MOMENTS, SUMS
+from jax_norm._batch.reference import Options
+from jax_norm._core import varying
+from jax_norm._core.gradient import with_gradient
+from jax_norm._core.kernel import Arrays
+from jax_norm._core.moments import Moments
+from jax_norm._core.sync import Sync
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def batch_norm(inputs: Arrays, options: Options, sync: Sync | None, demands_kernel: bool) -> Arrays:
+    """Returns y. Unless `options.frozen`, where they are inputs, it returns mean and var too."""
+    norm = _Norm(options, sync, demands_kernel, frozenset(inputs))
+    # Outside the custom rule, so that JAX sums the gradients of what the devices share.
+    inputs = varying.unify(inputs, also=sync.names if sync else ())
+    return with_gradient(norm.forward, norm.backward)(inputs)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Norm:
+    options: Options
+    sync: Sync | None
+    demands_kernel: bool
+    input_names: frozenset[str]
+
+    def forward(self, inputs: Arrays) -> tuple[Arrays, Arrays]:
+        how = (self.options, self.demands_kernel)
+        has_gate = "residual" in inputs and self.options.activation == "relu"
+        applied = ("y", "gate") if has_gate else ("y",)
+        if self.options.frozen:
+            results = primitives.apply(inputs, applied, *how)
+        elif self.sync is None:
+            results = primitives.forward(inputs, applied + MOMENTS, *how)
+        else:
+            x = inputs["x"]
+            local = primitives.stats({"x": x}, MOMENTS, *how)
+            count = jnp.full_like(local["mean"], _count(x))
+            mean, var, _ = self.sync.merge(Moments(**local, count=count))
+            results = {"mean": mean, "var": var}
+            results |= primitives.apply(inputs | results, applied, *how)
+
+        saved = inputs | results
+        del saved["y"]
+        if self.options.activation != "silu":  # Only its slope needs the sum itself.
+            saved.pop("residual", None)
+        results.pop("gate", None)
+        return results, saved
+
+    def backward(self, saved: Arrays, gradients: Arrays) -> Arrays:
+        dy = {"dy": gradients["y"]}
+        dmoments = {f"d{name}": gradients[name] for name in MOMENTS if name in gradients}
+        is_gated = "residual" in self.input_names and self.options.activation is not None
+        applied = ("dx", "dresidual") if is_gated else ("dx",)
+        how = (self.options, self.demands_kernel)
+
+        if self.sync is None:
+            results = primitives.backward(saved, applied + SUMS, *how, dy | dmoments)
+        else:
+            # dscale and dbias stay local, as every parameter's gradient does. dx needs their sums.
+            results = primitives.backward_reduce(saved, SUMS, *how, dy)
+            x = saved["x"]
+            sums = self.sync.sum(*results.values())
+            dmoment_sums = self.sync.total_gradient(list(dmoments.values()), x)
+            totals = dict(zip([*results, *dmoments], [*sums, *dmoment_sums], strict=True))
+            whole = dataclasses.replace(self.options, count=_count(x) * self.sync.size)
+            results |= primitives.backward_apply(
+                saved, applied, whole, self.demands_kernel, dy | totals
+            )
+
+        if self.options.frozen:
+            inverse_std = reference.gain(self.options.epsilon, saved["var"])
+            gain = reference.gain(self.options.epsilon, saved["var"], saved.get("scale"))
+            results["dmean"] = -gain * results["dbias"]
+            results["dvar"] = -0.5 * gain * inverse_std * results["dscale"]
+        results.setdefault("dresidual", gradients["y"])
+        dtypes = {name: array.dtype for name, array in saved.items()}
+        return {
+            name: results[f"d{name}"].astype(dtypes.get(name, self.options.dtype))
+            for name in sorted(self.input_names)
+        }
+
+
+def _count(x: jax.Array) -> int:
+    return x.shape[0] * x.shape[2]

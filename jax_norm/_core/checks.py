@@ -1,0 +1,93 @@
+"""Argument checks. Each error names the argument and what was expected."""
+
+import math
+import operator
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Implementation = Literal["cuda", "xla"] | None
+
+_FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)))
+
+
+def float_dtype(name: str, dtype: Any) -> np.dtype:
+    try:
+        if jnp.dtype(dtype) in _FLOATS:
+            return jax.dtypes.canonicalize_dtype(dtype)
+    except TypeError:
+        pass
+    raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, got {dtype}")
+
+
+def array(name: str, value: Any) -> jax.Array:
+    try:
+        return jnp.asarray(value)
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} must be an array, got {type(value).__name__}") from None
+
+
+def float_array(name: str, value: Any, shape: tuple[int, ...] | None = None, of: str = "") -> Any:
+    """`of` says where the expected shape comes from."""
+    value = array(name, value)
+    float_dtype(name, value.dtype)
+    if shape is not None and value.shape != shape:
+        raise ValueError(f"{name} must have the shape of {of}, {shape}, got {value.shape}")
+    return value
+
+
+def parameter(name: str, value: Any, shape: tuple[int, ...], x: jax.Array) -> jax.Array:
+    value = float_array(name, value, shape, "x's feature axes")
+    if value.dtype not in (jnp.float32, x.dtype):
+        raise TypeError(f"{name} must be float32 or of x's dtype, {x.dtype}, got {value.dtype}")
+    return value
+
+
+def mask(value: Any, shape: tuple[int, ...]) -> jax.Array:
+    """As booleans of x's rank. Any nonzero value selects, as in Flax."""
+    value = array("mask", value)
+    sizes = zip(reversed(value.shape), reversed(shape), strict=False)
+    if value.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
+        raise ValueError(f"mask must broadcast to x's shape, {shape}, got {value.shape}")
+    return jax.lax.broadcast_to_rank(value.astype(bool), len(shape))
+
+
+def axes(name: str, value: Any, rank: int) -> tuple[int, ...]:
+    """Non-negative and sorted."""
+    try:
+        given = [operator.index(axis) for axis in (value if np.iterable(value) else [value])]
+    except TypeError:
+        raise TypeError(f"{name} must be an int or a tuple of ints, got {value!r}") from None
+    if not all(-rank <= axis < rank for axis in given):
+        raise ValueError(f"{name} must be in [{-rank}, {rank}) for x of rank {rank}, got {value}")
+    result = tuple(sorted({axis % rank for axis in given}))
+    if len(result) != len(given):
+        raise ValueError(f"{name} must not repeat an axis, got {value}")
+    return result
+
+
+def number(name: str, value: Any, at_most: float = math.inf) -> float:
+    """A finite number from 0 up, known while tracing."""
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} must be a static number, got a traced value")
+    if np.ndim(value) != 0 or not jnp.isdtype(np.asarray(value).dtype, ("integral", "real floating")):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not (0 <= float(value) <= at_most and math.isfinite(value)):
+        expected = "finite and not negative" if at_most == math.inf else f"in [0, {at_most}]"
+        raise ValueError(f"{name} must be {expected}, got {value}")
+    return float(value)
+
+
+def activation(value: Any) -> None:
+    _choice("activation", value, ("relu", "silu"))
+
+
+def implementation(value: Any) -> None:
+    _choice("implementation", value, ("cuda", "xla"))
+
+
+def _choice(name: str, value: Any, options: tuple[str, str]) -> None:
+    if value is not None and not (isinstance(value, str) and value in options):
+        raise ValueError(f"{name} must be None, {options[0]!r} or {options[1]!r}, got {value!r}")

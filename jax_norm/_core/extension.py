@@ -1,0 +1,94 @@
+"""Loads the compiled extension, and says why where it cannot be used."""
+
+import functools
+import importlib
+import re
+import threading
+import warnings
+from types import ModuleType
+
+import jax
+import jaxlib.version
+
+_REINSTALL = (
+    "reinstall jax_norm with nvcc on the PATH (pip install --force-reinstall --no-deps "
+    "--no-cache-dir <its source>)"
+)
+_not_yet_warned = threading.Lock()
+
+
+class Unavailable(RuntimeError):
+    """The kernels cannot run. The message gives the reason and the remedy."""
+
+
+def require() -> ModuleType:
+    """The extension, with its handlers registered."""
+    outcome = _load()
+    if isinstance(outcome, str):
+        raise Unavailable(f"jax_norm cannot use its CUDA kernels: {outcome}.")
+    return outcome
+
+
+def warn_once(error: Unavailable) -> None:
+    if _not_yet_warned.acquire(blocking=False):
+        advice = "Until then norms run as plain JAX; implementation='xla' chooses that silently."
+        warnings.warn(f"{error} {advice}", RuntimeWarning, stacklevel=2)
+
+
+@functools.cache
+def _load() -> ModuleType | str:
+    native = register()
+    return native if isinstance(native, str) else _device_problem(native) or native
+
+
+@functools.cache
+def register() -> ModuleType | str:
+    """Registers the handlers without starting a backend. Returns the extension, or why not."""
+    try:
+        native = importlib.import_module("jax_norm._native")
+    except ImportError as error:
+        return (
+            f"its extension did not load ({error}). If Python was started in a source checkout, "
+            f"that hides the installed package, so start it elsewhere. Otherwise {_REINSTALL}"
+        )
+    # Registering handlers that are newer than XLA would stop JAX's backend from starting.
+    if _release(jaxlib.version.__version__) < _release(native.JAXLIB_VERSION):
+        return (
+            f"they were built with jaxlib {native.JAXLIB_VERSION}, and {jaxlib.version.__version__}"
+            f" is installed. Upgrade jax, or {_REINSTALL}"
+        )
+    for target, handler in native.handlers().items():
+        jax.ffi.register_ffi_target(target, handler, platform="CUDA")
+    return native
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]
+
+
+def _local_capabilities() -> set[int]:
+    try:
+        devices = jax.local_devices(backend="cuda")
+    except RuntimeError:  # Lowering for CUDA on a machine without it.
+        return set()
+    return {int(device.compute_capability.replace(".", "")) for device in devices}
+
+
+def _device_problem(native: ModuleType) -> str | None:
+    built = [int(architecture) for architecture in native.ARCHITECTURES.split()]
+    capabilities = _local_capabilities()
+    for chip in capabilities:
+        if chip < 80:
+            return f"they need compute capability 8.0 or later, and this GPU has {chip / 10}"
+        # Machine code runs on later chips of its generation, and the newest's PTX on all later.
+        if chip < max(built) and not any(chip // 10 * 10 <= arch <= chip for arch in built):
+            return (
+                f"they were built for architectures {native.ARCHITECTURES}, and this GPU is {chip}."
+                f" Set JAX_NORM_CUDA_ARCHITECTURES={chip} and {_REINSTALL}"
+            )
+    if capabilities and (error := native.runtime_error()):
+        return (
+            f"their CUDA runtime did not start ({error}). Update the NVIDIA driver, or with a CUDA "
+            f"toolkit that the driver supports, {_REINSTALL}"
+        )
+    return None

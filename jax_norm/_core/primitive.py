@@ -1,0 +1,122 @@
+"""One mechanism that turns any kernel into a JAX primitive, with all of its rules."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+from jax.core import ShapedArray
+from jax.interpreters import ad, batching, mlir
+from jax.interpreters import partial_eval as pe
+
+from jax_norm._core import lowering, varying
+from jax_norm._core.kernel import Arrays, Call, Kernel, Names, Options, run_reference
+
+
+class Primitive:
+    """A kernel that composes with jit, vmap, and differentiation in both modes and to any order."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+        primitive = self._primitive = jax.extend.core.Primitive(kernel.target)
+        primitive.multiple_results = True
+        self._jitted = jax.jit(primitive.bind, static_argnames="call")
+        primitive.def_impl(self._evaluate)
+        primitive.def_abstract_eval(self._result_types)
+        batching.fancy_primitive_batchers[primitive] = self._batch
+        ad.primitive_jvps[primitive] = self._jvp
+        if kernel.gradients:
+            ad.primitive_transposes[primitive] = self._transpose
+        pe.dce_rules[primitive] = self._drop_unused
+        mlir.register_lowering(primitive, functools.partial(lowering.lower_elsewhere, kernel))
+        on_cuda = functools.partial(lowering.lower_on_cuda, kernel)
+        mlir.register_lowering(primitive, on_cuda, platform="cuda")
+
+    def __call__(
+        self,
+        operands: Mapping[str, jax.Array],
+        results: Names,
+        options: Options,
+        demands_kernel: bool,
+        gradients: Mapping[str, jax.Array] | None = None,
+    ) -> Arrays:
+        """Returns `results` by name. A backward kernel takes its `gradients` apart."""
+        gradients = gradients or {}
+        arrays = {"x": operands["x"], **operands, **gradients}
+        return self._bind(arrays, Call((), results, options, demands_kernel, tuple(gradients)))
+
+    def _bind(self, arrays: Arrays, call: Call) -> Arrays:
+        call = dataclasses.replace(call, operands=tuple(arrays))
+        results = self._primitive.bind(*varying.unify(arrays).values(), call=call)
+        return dict(zip(call.results, results, strict=True))
+
+    def _evaluate(self, *arrays: jax.Array, call: Call) -> list[jax.Array]:
+        with jax.disable_jit(False):
+            return self._jitted(*arrays, call=call)
+
+    def _result_types(self, x: ShapedArray, *_: ShapedArray, call: Call) -> list[ShapedArray]:
+        return [self._kernel.describe(name, x, call.options) for name in call.results]
+
+    def _batch(
+        self, axis: Any, arrays: Sequence[jax.Array], dims: Sequence[int | None], *, call: Call
+    ) -> tuple[list[jax.Array], list[int | None]]:
+        if all(dim is None for dim in dims):
+            return self._primitive.bind(*arrays, call=call), [None] * len(call.results)
+        leading = {
+            name: batching.bdim_at_front(array, dim, axis.size, axis.explicit_mesh_axis)
+            for name, array, dim in zip(call.operands, arrays, dims, strict=True)
+        }
+        return list(self._bind(leading, call).values()), [0] * len(call.results)
+
+    def _jvp(
+        self, arrays: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call
+    ) -> tuple[list[jax.Array], list[Any]]:
+        """Serves higher derivatives. The first comes from the backward kernel."""
+        moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+
+        def reference(moved: dict[int, jax.Array]) -> list[jax.Array]:
+            operands = (moved.get(i, array) for i, array in enumerate(arrays))
+            return run_reference(self._kernel, call, *operands)
+
+        results, slopes = jax.jvp(reference, ({i: arrays[i] for i in moving},), (moving,))
+        return results, [
+            slope
+            if jnp.issubdtype(result.dtype, jnp.floating)
+            else ad.Zero(jax.typeof(result).to_tangent_aval())
+            for result, slope in zip(results, slopes, strict=True)
+        ]
+
+    def _transpose(self, cotangents: Sequence[Any], *arrays: Any, call: Call) -> list[Any]:
+        operands = dict(zip(call.operands, arrays, strict=True))
+        wanted = tuple(name for name in call.linear if ad.is_undefined_primal(operands[name]))
+        fixed = {name: array for name, array in operands.items() if name not in call.linear}
+        given = {
+            name: cotangent
+            for name, cotangent in zip(call.results, cotangents, strict=True)
+            if not isinstance(cotangent, ad.Zero)
+        }
+        if not given:
+            return [None] * len(arrays)
+        if call.transposed:
+            x = jax.typeof(fixed["x"])
+            for name in self._kernel.gradients:
+                if name not in given:
+                    given[name] = ad.zeros_like_aval(self._kernel.describe(name, x, call.options))
+        flipped = dataclasses.replace(
+            call, results=wanted, linear=tuple(given), transposed=not call.transposed
+        )
+        results = self._bind(fixed | given, flipped)
+        return [results.get(name) for name in call.operands]
+
+    def _drop_unused(self, used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
+        eqn = rest[-1]  # From jax 0.12 on, another argument comes before it.
+        if not any(used):
+            return [False] * len(eqn.invars), None
+        call = eqn.params["call"]
+        kept = [i for i, is_used in enumerate(used) if is_used]
+        call = dataclasses.replace(call, results=tuple(call.results[i] for i in kept))
+        eqn = eqn.replace(outvars=[eqn.outvars[i] for i in kept], params={"call": call})
+        return [True] * len(eqn.invars), eqn

@@ -1,0 +1,131 @@
+// Batch norm's six custom calls: fused, reduce and apply, in each direction.
+#include "kernels/batch_norm/batch_norm.h"
+
+#include "bindings/handlers.h"
+#include "bindings/run_slabs.h"
+
+namespace jax_norm {
+namespace {
+
+using slab::Stage;
+using enum Need;
+
+Need only_if(bool condition, Need need) { return condition ? need : kForbidden; }
+
+// Reads what both directions have, and sizes the other arrays from x.
+class Reader {
+ public:
+  Reader(Call& call, batch_norm::Common& args) : call_(call), args_(args) {
+    const auto x = call.find_operand("x");
+    const bool is_usable = x && x->dimensions().size() >= 3 && x->element_count() > 0;
+    call.require(is_usable, "x", "must be (..., outer, channels, inner), and not empty");
+    if (!is_usable) return;
+    const auto minor = x->dimensions().last(3);
+    elements_ = x->element_count();
+    args.shape = {elements_ / (minor[0] * minor[1] * minor[2]), minor[0], minor[1], minor[2]};
+    args.x = x->untyped_data();
+    args.x_dtype = call.dtype_of("x", *x);
+    args.y_dtype = call.dtype_attribute("dtype");
+    call.require(
+        args.x_dtype == args.y_dtype || args.x_dtype == DType::kF32 || args.y_dtype == DType::kF32,
+        "dtype", "must be x's, unless one of the two is float32");
+    args.activation = call.activation();
+    args.epsilon = call.attribute<float>("epsilon");
+    call.require(args.epsilon >= 0, "epsilon", "must not be negative");
+    args.scale = call.parameter("scale", channels());
+    args.bias = call.parameter("bias", channels());
+    args.gate_bytes = batch_norm::gate_bytes(args.shape);
+  }
+
+  void* input(std::string_view name, Need need, DType dtype) {
+    return call_.operand(name, need, to_ffi(dtype), elements_);
+  }
+
+  void* output(std::string_view name, Need need, DType dtype) {
+    return call_.result(name, need, to_ffi(dtype), elements_);
+  }
+
+  float* per_channel(std::string_view name, Need need, bool is_result) {
+    return static_cast<float*>(find(name, need, is_result, ffi::F32, channels()));
+  }
+
+  uint8_t* gate(Need need, bool is_result) {
+    const int64_t bytes = args_.shape.samples * args_.gate_bytes;
+    return static_cast<uint8_t*>(find("gate", need, is_result, ffi::U8, bytes));
+  }
+
+ private:
+  int64_t channels() const { return args_.shape.samples * args_.shape.channels; }
+
+  void* find(std::string_view name, Need need, bool is_result, ffi::DataType dtype, int64_t size) {
+    return is_result ? call_.result(name, need, dtype, size)
+                     : call_.operand(name, need, dtype, size);
+  }
+
+  Call& call_;
+  const batch_norm::Common& args_;
+  int64_t elements_ = 0;
+};
+
+template <class Args>
+ffi::Error run(Call& call, const Args& args, Stage stage, cudaStream_t stream) {
+  void* workspace = call.workspace(slab::workspace_bytes(args.shape.channels));
+  if (ffi::Error error = call.finish(); error.failure()) return error;
+  return run_slabs(describe(args), stage, workspace, stream,
+                   [&](const slab::Launch& how) { return launch(args, how); });
+}
+
+template <Stage kStage>
+ffi::Error forward(Call& call, cudaStream_t stream) {
+  constexpr bool kReduces = kStage != Stage::kApply, kApplies = kStage != Stage::kReduce;
+  batch_norm::ForwardArgs args = {};
+  Reader read(call, args);
+  args.residual = read.input("residual", only_if(kApplies, kOptional), args.y_dtype);
+  args.mean = read.per_channel("mean", kRequired, /*is_result=*/kReduces);
+  args.var = read.per_channel("var", kRequired, /*is_result=*/kReduces);
+  args.y = read.output("y", only_if(kApplies, kReduces ? kOptional : kRequired), args.y_dtype);
+  const bool has_gate = args.y && args.residual && args.activation == Activation::kRelu;
+  args.gate = read.gate(only_if(has_gate, kOptional), /*is_result=*/true);
+  return run(call, args, args.y ? kStage : Stage::kReduce, stream);
+}
+
+template <Stage kStage>
+ffi::Error backward(Call& call, cudaStream_t stream) {
+  constexpr bool kReduces = kStage != Stage::kApply, kApplies = kStage != Stage::kReduce;
+  batch_norm::BackwardArgs args = {};
+  Reader read(call, args);
+  args.frozen = kStage == Stage::kFused && call.attribute<bool>("frozen");
+  args.count = kStage == Stage::kApply ? call.attribute<float>("count")
+                                       : args.shape.outer * args.shape.inner;
+  call.require(args.count > 0, "count", "must be positive");
+
+  const Need for_silu = only_if(args.activation == Activation::kSilu, kOptional);
+  args.residual = read.input("residual", for_silu, args.y_dtype);
+  args.gate = read.gate(only_if(args.activation == Activation::kRelu, kOptional), false);
+  args.mean = read.per_channel("mean", kRequired, /*is_result=*/false);
+  args.var = read.per_channel("var", kRequired, /*is_result=*/false);
+  args.dy = read.input("dy", kRequired, args.y_dtype);
+  const Need through_moments = only_if(kApplies && !args.frozen, kOptional);
+  args.dmean = read.per_channel("dmean", through_moments, /*is_result=*/false);
+  args.dvar = read.per_channel("dvar", through_moments, /*is_result=*/false);
+  args.dscale = read.per_channel("dscale", kRequired, /*is_result=*/kReduces);
+  args.dbias = read.per_channel("dbias", kRequired, /*is_result=*/kReduces);
+  args.dx = read.output("dx", only_if(kApplies, kOptional), args.x_dtype);
+  args.dresidual = read.output("dresidual", only_if(kApplies, kOptional), args.y_dtype);
+
+  const bool needs_one_pass = kReduces && (args.frozen || (!args.dx && !args.dresidual));
+  return run(call, args, needs_one_pass ? Stage::kReduce : kStage, stream);
+}
+
+}  // namespace
+
+Handlers batch_norm_handlers() {
+  return {{"jax_norm_batch_forward", handler<forward<Stage::kFused>>},
+          {"jax_norm_batch_stats", handler<forward<Stage::kReduce>>},
+          {"jax_norm_batch_apply", handler<forward<Stage::kApply>>},
+          {"jax_norm_batch_backward", handler<backward<Stage::kFused>>},
+          {"jax_norm_batch_backward_reduce", handler<backward<Stage::kReduce>>},
+          {"jax_norm_batch_backward_apply", handler<backward<Stage::kApply>>}};
+}
+
+}  // namespace jax_norm

@@ -1,0 +1,123 @@
+#include "bindings/call.h"
+
+#include <bit>
+
+namespace jax_norm {
+namespace {
+
+// Where `name` stands in a list, if that is among the first `limit` places. Marks it in `seen`.
+std::optional<size_t> claim(std::string_view names, std::string_view name, size_t limit,
+                            uint64_t& seen) {
+  for (size_t index = 0; index < std::min<size_t>(limit, 64) && !names.empty(); ++index) {
+    const size_t end = std::min(names.find(' '), names.size());
+    if (names.substr(0, end) == name) {
+      seen |= uint64_t{1} << index;
+      return index;
+    }
+    names.remove_prefix(std::min(end + 1, names.size()));
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+ffi::DataType to_ffi(DType dtype) {
+  return dtype == DType::kF32 ? ffi::F32 : dtype == DType::kBF16 ? ffi::BF16 : ffi::F16;
+}
+
+Call::Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes)
+    : operands_(operands), results_(results), attributes_(attributes) {
+  operand_names_ = attribute<std::string_view>("operands");
+  result_names_ = attribute<std::string_view>("results");
+}
+
+std::optional<ffi::AnyBuffer> Call::find_operand(std::string_view name) {
+  const auto index = claim(operand_names_, name, operands_.size(), operands_seen_);
+  if (!index) return std::nullopt;
+  auto buffer = operands_.get<ffi::AnyBuffer>(*index);
+  require(buffer.has_value(), name, "is not an array");
+  return buffer.has_value() ? std::optional(*buffer) : std::nullopt;
+}
+
+std::optional<ffi::AnyBuffer> Call::find_result(std::string_view name) {
+  const auto index = claim(result_names_, name, results_.size(), results_seen_);
+  if (!index) return std::nullopt;
+  auto buffer = results_.get<ffi::AnyBuffer>(*index);
+  require(buffer.has_value(), name, "is not an array");
+  return buffer.has_value() ? std::optional(**buffer) : std::nullopt;
+}
+
+void* Call::check(std::string_view name, const std::optional<ffi::AnyBuffer>& buffer, Need need,
+                  ffi::DataType dtype, int64_t elements) {
+  if (!buffer) {
+    require(need != Need::kRequired, name, "is missing");
+    return nullptr;
+  }
+  require(need != Need::kForbidden, name, "has no use in this call");
+  require(buffer->element_type() == dtype, name, "has the wrong dtype");
+  if (static_cast<int64_t>(buffer->element_count()) != elements) {
+    require(false, name,
+            "has " + std::to_string(buffer->element_count()) + " elements, and needs " +
+                std::to_string(elements));
+  }
+  return error_.empty() ? buffer->untyped_data() : nullptr;
+}
+
+void* Call::operand(std::string_view name, Need need, ffi::DataType dtype, int64_t elements) {
+  return check(name, find_operand(name), need, dtype, elements);
+}
+
+void* Call::result(std::string_view name, Need need, ffi::DataType dtype, int64_t elements) {
+  return check(name, find_result(name), need, dtype, elements);
+}
+
+Parameter Call::parameter(std::string_view name, int64_t elements) {
+  const auto buffer = find_operand(name);
+  if (!buffer) return {};
+  const DType dtype = dtype_of(name, *buffer);
+  return {check(name, buffer, Need::kOptional, to_ffi(dtype), elements), dtype};
+}
+
+void* Call::workspace(int64_t bytes) {
+  const auto buffer = find_result("workspace");
+  require(buffer && static_cast<int64_t>(buffer->size_bytes()) >= bytes, "workspace",
+          "is missing or too small");
+  return error_.empty() ? buffer->untyped_data() : nullptr;
+}
+
+Activation Call::activation() {
+  const auto name = attribute<std::string_view>("activation");
+  if (name == "relu") return Activation::kRelu;
+  if (name == "silu") return Activation::kSilu;
+  require(name == "none", "activation", "must be none, relu or silu");
+  return Activation::kNone;
+}
+
+DType Call::dtype_attribute(std::string_view name) {
+  const auto value = attribute<std::string_view>(name);
+  if (value == "bfloat16") return DType::kBF16;
+  if (value == "float16") return DType::kF16;
+  require(value == "float32", name, "must be float32, bfloat16 or float16");
+  return DType::kF32;
+}
+
+DType Call::dtype_of(std::string_view name, const ffi::AnyBuffer& buffer) {
+  if (buffer.element_type() == ffi::BF16) return DType::kBF16;
+  if (buffer.element_type() == ffi::F16) return DType::kF16;
+  require(buffer.element_type() == ffi::F32, name, "must be float32, bfloat16 or float16");
+  return DType::kF32;
+}
+
+void Call::require(bool condition, std::string_view name, std::string_view complaint) {
+  if (condition || !error_.empty()) return;
+  error_.append("jax_norm: ").append(name).append(" ").append(complaint);
+}
+
+ffi::Error Call::finish() {
+  const auto count = [](uint64_t seen) { return static_cast<size_t>(std::popcount(seen)); };
+  require(count(operands_seen_) == operands_.size(), "operands", "has an unknown entry");
+  require(count(results_seen_) == results_.size(), "results", "has an unknown entry");
+  return error_.empty() ? ffi::Error::Success() : ffi::Error::InvalidArgument(error_);
+}
+
+}  // namespace jax_norm

@@ -1,0 +1,62 @@
+// Checked access to one custom call's buffers and attributes.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "kernels/types.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jax_norm {
+
+namespace ffi = xla::ffi;
+
+enum class Need { kRequired, kOptional, kForbidden };
+
+// Buffers go by name: the attributes `operands` and `results` list them, separated by spaces.
+//
+// The first failed check is kept and later requests return nulls, so a handler reads everything
+// that it needs, and looks at finish() once before it uses any of it.
+class Call {
+ public:
+  Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes);
+
+  std::optional<ffi::AnyBuffer> find_operand(std::string_view name);
+
+  void* operand(std::string_view name, Need need, ffi::DataType dtype, int64_t elements);
+  void* result(std::string_view name, Need need, ffi::DataType dtype, int64_t elements);
+  Parameter parameter(std::string_view name, int64_t elements);
+  void* workspace(int64_t bytes);
+
+  template <class T>
+  T attribute(std::string_view name) {
+    auto value = attributes_.get<T>(name);
+    require(value.has_value(), name, "is missing, or has the wrong type");
+    return value.has_value() ? *value : T{};
+  }
+  Activation activation();
+  DType dtype_attribute(std::string_view name);
+  DType dtype_of(std::string_view name, const ffi::AnyBuffer& buffer);
+
+  void require(bool condition, std::string_view name, std::string_view complaint);
+
+  // Also fails if the call has a buffer that nothing asked for.
+  ffi::Error finish();
+
+ private:
+  std::optional<ffi::AnyBuffer> find_result(std::string_view name);
+  void* check(std::string_view name, const std::optional<ffi::AnyBuffer>& buffer, Need need,
+              ffi::DataType dtype, int64_t elements);
+
+  ffi::RemainingArgs operands_;
+  ffi::RemainingRets results_;
+  ffi::Dictionary attributes_;
+  std::string error_;
+  std::string_view operand_names_, result_names_;
+  uint64_t operands_seen_ = 0, results_seen_ = 0;
+};
+
+ffi::DataType to_ffi(DType dtype);
+
+}  // namespace jax_norm

@@ -1,0 +1,23 @@
+// What the planner needs to know about the GPU.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <optional>
+#include <string>
+
+#include "kernels/slab/plan.h"
+
+namespace jax_norm {
+
+// Describes the calling thread's current device.
+cudaError_t query_device(slab::Device& device);
+
+// Makes query_device report this device instead, so that tests reach the plans of large tensors,
+// and of other GPUs, with small ones.
+void pretend_device(std::optional<slab::Device> device);
+
+// Why the CUDA runtime cannot start, or nothing. Creates no context.
+std::optional<std::string> runtime_error();
+
+}  // namespace jax_norm

@@ -1,0 +1,64 @@
+// jax_norm._native: the handlers, what they were built for, and the planner for tests.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+
+#include "bindings/device.h"
+#include "bindings/handlers.h"
+
+namespace jax_norm {
+namespace {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+nb::dict handlers() {
+  nb::dict capsules;
+  for (const auto& [target, function] : batch_norm_handlers()) {
+    capsules[target.c_str()] = nb::capsule(reinterpret_cast<void*>(function));
+  }
+  return capsules;
+}
+
+void bind_planner(nb::module_& module) {
+  using namespace slab;
+  nb::enum_<Stage>(module, "Stage")
+      .value("FUSED", Stage::kFused)
+      .value("REDUCE", Stage::kReduce)
+      .value("APPLY", Stage::kApply);
+  nb::class_<Shape>(module, "Shape")
+      .def(nb::init<int64_t, int64_t, int64_t, int64_t>(), "samples"_a, "outer"_a, "channels"_a,
+           "inner"_a);
+  nb::class_<Device>(module, "Device")
+      .def(nb::init<int, int, int64_t>(), "multiprocessors"_a, "shared_bytes"_a, "l2_bytes"_a);
+  nb::class_<Problem>(module, "Problem")
+      .def(nb::init<Shape, int, int, int, int, int, int>(), "shape"_a, "pack"_a, "depth"_a,
+           "element_bytes"_a, "kept_bytes"_a, "late_bytes"_a, "written_bytes"_a);
+  nb::class_<Plan>(module, "Plan")
+      .def_ro("lanes", &Plan::lanes)
+      .def_ro("warps", &Plan::warps)
+      .def_ro("team", &Plan::team)
+      .def_ro("teams", &Plan::teams)
+      .def_ro("rounds", &Plan::rounds)
+      .def_ro("slab_channels", &Plan::slab_channels)
+      .def_ro("tiles", &Plan::tiles)
+      .def_ro("pinned", &Plan::pinned)
+      .def_ro("shared_bytes", &Plan::shared_bytes)
+      .def_prop_ro("blocks", &Plan::blocks)
+      .def_prop_ro("cooperative", &Plan::cooperative);
+  module.def("choose_pack", &choose_pack, "shape"_a, "widest_element_bytes"_a, "aligned"_a);
+  module.def("make_plan", &make_plan);
+  module.def("pretend_device", &pretend_device, "device"_a.none());
+}
+
+}  // namespace
+}  // namespace jax_norm
+
+NB_MODULE(_native, module) {
+  module.attr("JAXLIB_VERSION") = JAX_NORM_JAXLIB_VERSION;
+  module.attr("ARCHITECTURES") = JAX_NORM_ARCHITECTURES;
+  module.def("handlers", &jax_norm::handlers);
+  module.def("runtime_error", &jax_norm::runtime_error);
+  module.def("slab_workspace_bytes", &jax_norm::slab::workspace_bytes);
+  jax_norm::bind_planner(module);
+}

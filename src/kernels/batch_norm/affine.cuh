@@ -1,0 +1,58 @@
+// The per-channel map from x to the activation's input.
+//
+// Both directions compute it here, to the same bits, so backward sees the ReLU signs of forward.
+#pragma once
+
+#include "kernels/batch_norm/batch_norm.h"
+#include "kernels/parts/pack.cuh"
+
+namespace jax_norm::batch_norm {
+
+// What a channel's owner holds.
+struct Channel {
+  float scale = 0, bias = 0, mean = 0, var = 0;
+
+  __device__ void load_parameters(const Common& args, int64_t index) {
+    scale = load(args.scale, index, 1.0f);
+    bias = load(args.bias, index, 0.0f);
+  }
+
+  __device__ void load_moments(const Common& args, int64_t index) {
+    mean = args.mean[index];
+    var = args.var[index];
+  }
+
+  __device__ float inverse_std(const Common& args) const {
+    return rsqrtf(__fadd_rn(var, args.epsilon));
+  }
+};
+
+// What every thread holds, for the elements of its pack.
+template <class Variant>
+class Affine {
+ public:
+  template <class Channels>
+  __device__ void receive(const Common& args, const Channel& owned, const Channels& channels) {
+    channels.spread({owned.mean, owned.scale * owned.inverse_std(args), owned.bias}, values_);
+  }
+
+  // Subtracting first costs an instruction, and keeps a large mean from cancelling.
+  __device__ float center(int i, float x) const { return x - at(0, i); }
+  __device__ float gain(int i) const { return at(1, i); }
+  __device__ float apply(int i, float centered) const {
+    return fmaf(centered, gain(i), at(2, i));
+  }
+
+ private:
+  __device__ float at(int k, int i) const { return values_[k][Variant::channel_of(i)]; }
+
+  float values_[3][Variant::kChannels];
+};
+
+// Turns an element's offset into its bit's: each sample's gate starts on a new byte.
+__device__ inline int64_t gate_shift(const Common& args, int sample) {
+  const slab::Shape& shape = args.shape;
+  return sample * (args.gate_bytes * 8 - shape.outer * shape.channels * shape.inner);
+}
+
+}  // namespace jax_norm::batch_norm

@@ -1,0 +1,166 @@
+// With g the gradient at the activation's input, d = x - mean, r = 1 / sqrt(var + epsilon) and n
+// values a channel:
+//
+//   dbias = sum(g)    dscale = r * sum(g * d)    dresidual = g
+//   dx = scale * r * (g - dbias / n) + d * (2 * dvar - scale * r^2 * dscale) / n + dmean / n
+#include "kernels/batch_norm/affine.cuh"
+#include "kernels/parts/activation.cuh"
+#include "kernels/parts/dispatch.cuh"
+#include "kernels/slab/kernel.cuh"
+
+namespace jax_norm::batch_norm {
+namespace {
+
+template <class Variant>
+class Backward : public Variant {
+  using X = typename Variant::X;
+  using Y = typename Variant::Y;
+  static constexpr int V = Variant::kPack;
+
+ public:
+  using Args = BackwardArgs;
+  using Reducer = Sums;
+  static constexpr int kDepth = backward_depth(V);
+
+  float2 partials[Variant::kChannels] = {};
+
+  // The residual and the gate share a place in the tile: no activation needs both.
+  __device__ Backward(const Args& args, const slab::Plan& plan, int sample)
+      : args_(args),
+        plan_(plan),
+        x_(args.x, 0),
+        dy_(args.dy, x_.kSlotBytes),
+        residual_(args.residual, x_.kSlotBytes + dy_.kSlotBytes),
+        gate_(args.gate, x_.kSlotBytes + dy_.kSlotBytes),
+        gate_shift_(V == 8 ? 0 : gate_shift(args, sample)) {}
+
+  __device__ void fetch(SharedAddress tile, int64_t offset, uint64_t policy) const {
+    x_.fetch(tile, offset, policy);
+    dy_.fetch(tile, offset, policy);
+    if (residual_) residual_.fetch(tile, offset, policy);
+    if (gate_) gate_.fetch(tile, (offset + gate_shift_) >> 3, policy);
+  }
+
+  __device__ void fetch_late(SharedAddress, int64_t, uint64_t) const {}
+
+  __device__ void prefetch_to_l2(int64_t offset) const {
+    x_.prefetch_to_l2(offset);
+    dy_.prefetch_to_l2(offset);
+  }
+
+  __device__ void load_channel(int64_t index) {
+    owned_.load_parameters(args_, index);
+    owned_.load_moments(args_, index);
+    if (args_.dmean) dmean_ = args_.dmean[index];
+    if (args_.dvar) dvar_ = args_.dvar[index];
+    if (plan_.stage == slab::Stage::kApply) {
+      dscale_ = args_.dscale[index];
+      dbias_ = args_.dbias[index];
+    }
+  }
+
+  template <class Channels>
+  __device__ void begin(const Channels& channels) {
+    affine_.receive(args_, owned_, channels);
+  }
+
+  __device__ void accumulate(SharedAddress tile, int64_t offset, int) {
+    float centered[V], g[V];
+    read(tile, offset, centered, g);
+#pragma unroll
+    for (int i = 0; i < V; ++i) {
+      float2& sums = partials[Variant::channel_of(i)];
+      sums = {sums.x + g[i], fmaf(g[i], centered[i], sums.y)};
+    }
+    if (args_.frozen) write_frozen(offset, g);
+  }
+
+  __device__ void set_totals(float2 totals) {
+    dbias_ = totals.x;
+    dscale_ = totals.y * owned_.inverse_std(args_);
+  }
+
+  __device__ void store_totals(int64_t index) const {
+    args_.dscale[index] = dscale_;
+    args_.dbias[index] = dbias_;
+  }
+
+  template <class Channels>
+  __device__ void prepare(const Channels& channels) {
+    const float r = owned_.inverse_std(args_);
+    const float n = args_.count;
+    const float slope = (2.0f * dvar_ - owned_.scale * r * (r * dscale_)) / n;
+    channels.spread({dbias_ / n, slope, dmean_ / n}, terms_);
+  }
+
+  __device__ void apply(SharedAddress tile, SharedAddress, int64_t offset, unsigned) const {
+    float centered[V], g[V], dx[V];
+    read(tile, offset, centered, g);
+#pragma unroll
+    for (int i = 0; i < V; ++i) {
+      const int c = Variant::channel_of(i);
+      const float through_moments = fmaf(centered[i], terms_[1][c], terms_[2][c]);
+      dx[i] = fmaf(affine_.gain(i), g[i] - terms_[0][c], through_moments);
+    }
+    write(offset, dx, g);
+  }
+
+ private:
+  __device__ void read(SharedAddress tile, int64_t offset, float (&centered)[V],
+                       float (&g)[V]) const {
+    x_.read(tile, offset, centered);
+    dy_.read(tile, offset, g);
+#pragma unroll
+    for (int i = 0; i < V; ++i) centered[i] = affine_.center(i, centered[i]);
+
+    if (gate_) {
+      const int64_t bit = offset + gate_shift_;
+      through_gate(gate_.read_word(tile, bit >> 3) >> (V == 8 ? 0 : bit & 7), g);
+    } else if (args_.activation != Activation::kNone) {
+      float z[V];
+#pragma unroll
+      for (int i = 0; i < V; ++i) z[i] = affine_.apply(i, centered[i]);
+      if (residual_) {
+        float residual[V];
+        residual_.read(tile, offset, residual);
+#pragma unroll
+        for (int i = 0; i < V; ++i) z[i] += residual[i];
+      }
+      through_activation(args_.activation, z, g);
+    }
+  }
+
+  __device__ void write_frozen(int64_t offset, const float (&g)[V]) const {
+    float dx[V];
+#pragma unroll
+    for (int i = 0; i < V; ++i) dx[i] = affine_.gain(i) * g[i];
+    write(offset, dx, g);
+  }
+
+  __device__ void write(int64_t offset, const float (&dx)[V], const float (&g)[V]) const {
+    if (args_.dx) store(static_cast<X*>(args_.dx) + offset, dx);
+    if (args_.dresidual) store(static_cast<Y*>(args_.dresidual) + offset, g);
+  }
+
+  const Args& args_;
+  const slab::Plan& plan_;
+  Staged<X, V> x_;
+  Staged<Y, V> dy_, residual_;
+  Staged<uint8_t, 1> gate_;
+  int64_t gate_shift_;
+  Channel owned_;
+  float dmean_ = 0, dvar_ = 0, dscale_ = 0, dbias_ = 0;
+  Affine<Variant> affine_;
+  float terms_[3][Variant::kChannels];  // dbias / n, the factor of d, and dmean / n.
+};
+
+}  // namespace
+
+cudaError_t launch(const BackwardArgs& args, const slab::Launch& launch) {
+  const slab::Plan& plan = launch.plan;
+  return dispatch(args.x_dtype, args.y_dtype, plan.pack, plan.planar, [&](auto variant) {
+    return slab::launch<Backward<decltype(variant)>>(args, launch);
+  });
+}
+
+}  // namespace jax_norm::batch_norm

@@ -1,0 +1,66 @@
+// Batch norm's kernels: y = activation((x - mean) * scale / sqrt(var + epsilon) + bias + residual).
+//
+// Activation-sized arrays are (samples, outer, channels, inner), and the others (samples, channels).
+// x and dx have `x_dtype`; y, the residual and their gradients have `y_dtype`.
+//
+// The gate is what add+ReLU keeps for backward: for each sample, gate_bytes() bytes, in which bit
+// i % 8 of byte i / 8 is set if the ReLU let element i through.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/slab/launch.h"
+#include "kernels/types.h"
+
+namespace jax_norm::batch_norm {
+
+// What both directions have. Optional arrays are null when absent.
+struct Common {
+  slab::Shape shape;
+  DType x_dtype, y_dtype;
+  Activation activation;
+  float epsilon;
+  const void* x;
+  Parameter scale, bias;
+  const void* residual;
+  float* mean;  // Forward writes these two, unless it only applies.
+  float* var;
+  uint8_t* gate;
+  int64_t gate_bytes;
+};
+
+struct ForwardArgs : Common {
+  void* y;
+};
+
+struct BackwardArgs : Common {
+  const void* dy;
+  const float* dmean;  // The gradients of the returned moments.
+  const float* dvar;
+  float count;    // The values behind a channel's statistics, on all devices.
+  bool frozen;    // The statistics do not depend on x. Then the reducing pass also writes dx.
+  float* dscale;  // Written, unless the launch only applies. Then they are read.
+  float* dbias;
+  void* dx;
+  void* dresidual;
+};
+
+#ifndef DEPTH_F
+#define DEPTH_F 8
+#define DEPTH_B 4
+#endif
+// Tiles in flight. A multiprocessor needs some tens of kilobytes on their way to hide DRAM's latency.
+constexpr int forward_depth(int pack) { return pack == 1 ? 16 : DEPTH_F; }
+constexpr int backward_depth(int pack) { return pack == 1 ? 16 : DEPTH_B; }
+
+constexpr int64_t gate_bytes(const slab::Shape& shape) {
+  return (shape.outer * shape.channels * shape.inner + 7) / 8;
+}
+
+slab::Problem describe(const ForwardArgs& args);
+slab::Problem describe(const BackwardArgs& args);
+
+cudaError_t launch(const ForwardArgs& args, const slab::Launch& launch);
+cudaError_t launch(const BackwardArgs& args, const slab::Launch& launch);
+
+}  // namespace jax_norm::batch_norm

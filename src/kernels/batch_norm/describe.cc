@@ -1,0 +1,47 @@
+// Tells the planner what batch norm's kernels move.
+#include <algorithm>
+#include <initializer_list>
+
+#include "kernels/batch_norm/batch_norm.h"
+
+namespace jax_norm::batch_norm {
+namespace {
+
+// The problem with x as its only input.
+slab::Problem describe_x(const Common& args, std::initializer_list<const void*> other_arrays) {
+  const auto is_aligned = [](const void* p) { return reinterpret_cast<uintptr_t>(p) % 16 == 0; };
+  const bool aligned = is_aligned(args.x) && is_aligned(args.residual) &&
+                       std::ranges::all_of(other_arrays, is_aligned);
+  const int x_bytes = size_of(args.x_dtype), y_bytes = size_of(args.y_dtype);
+  const int pack = slab::choose_pack(args.shape, std::max(x_bytes, y_bytes), aligned);
+  return {.shape = args.shape,
+          .pack = pack,
+          .element_bytes = std::min(x_bytes, y_bytes),
+          .kept_bytes = slab::slot_bytes(pack * x_bytes),
+          .late_bytes = 0,
+          .written_bytes = 0};
+}
+
+}  // namespace
+
+slab::Problem describe(const ForwardArgs& args) {
+  slab::Problem problem = describe_x(args, {args.y});
+  const int y_bytes = problem.pack * size_of(args.y_dtype);
+  if (args.residual) problem.late_bytes = slab::slot_bytes(y_bytes);
+  problem.written_bytes = y_bytes;
+  problem.depth = forward_depth(problem.pack);
+  return problem;
+}
+
+slab::Problem describe(const BackwardArgs& args) {
+  slab::Problem problem = describe_x(args, {args.dy, args.dx, args.dresidual});
+  const int y_bytes = problem.pack * size_of(args.y_dtype);
+  problem.kept_bytes += slab::slot_bytes(y_bytes);
+  if (args.residual) problem.kept_bytes += slab::slot_bytes(y_bytes);
+  problem.depth = backward_depth(problem.pack);
+  if (args.gate) problem.kept_bytes += slab::slot_bytes(1);
+  problem.written_bytes = problem.pack * size_of(args.x_dtype) + (args.dresidual ? y_bytes : 0);
+  return problem;
+}
+
+}  // namespace jax_norm::batch_norm

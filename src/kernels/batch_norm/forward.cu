@@ -1,0 +1,139 @@
+#include "kernels/batch_norm/affine.cuh"
+#include "kernels/parts/activation.cuh"
+#include "kernels/parts/dispatch.cuh"
+#include "kernels/slab/kernel.cuh"
+
+namespace jax_norm::batch_norm {
+namespace {
+
+template <class Variant>
+class Forward : public Variant {
+  using X = typename Variant::X;
+  using Y = typename Variant::Y;
+  static constexpr int V = Variant::kPack;
+
+ public:
+  using Args = ForwardArgs;
+  using Reducer = Moments;
+  static constexpr int kDepth = forward_depth(V);
+
+  float2 partials[Variant::kChannels] = {};
+
+  __device__ Forward(const Args& args, const slab::Plan& plan, int)
+      : args_(args), plan_(plan), x_(args.x, 0), residual_(args.residual, 0) {}
+
+  __device__ void fetch(SharedAddress tile, int64_t offset, uint64_t policy) const { x_.fetch(tile, offset, policy); }
+
+  __device__ void fetch_late(SharedAddress tile, int64_t offset, uint64_t policy) const {
+    if (residual_) residual_.fetch(tile, offset, policy);
+  }
+
+  __device__ void prefetch_to_l2(int64_t offset) const { x_.prefetch_to_l2(offset); }
+
+  __device__ void load_channel(int64_t index) {
+    owned_.load_parameters(args_, index);
+    if (plan_.stage == slab::Stage::kApply) owned_.load_moments(args_, index);
+  }
+
+  template <class Channels>
+  __device__ void begin(const Channels&) {}
+
+  __device__ void accumulate(SharedAddress tile, int64_t offset, int tiles_before) {
+    float x[V];
+    x_.read(tile, offset, x);
+    Moments::add(partials, x, tiles_before);
+  }
+
+  __device__ void set_totals(float2 totals) {
+    owned_.mean = totals.x;
+    owned_.var = totals.y / static_cast<float>(args_.shape.outer * args_.shape.inner);
+  }
+
+  __device__ void store_totals(int64_t index) const {
+    args_.mean[index] = owned_.mean;
+    args_.var[index] = owned_.var;
+  }
+
+  template <class Channels>
+  __device__ void prepare(const Channels& channels) {
+    affine_.receive(args_, owned_, channels);
+  }
+
+  __device__ void apply(SharedAddress tile, SharedAddress late_tile, int64_t offset,
+                        unsigned busy_lanes) const {
+    float z[V];
+    x_.read(tile, offset, z);
+#pragma unroll
+    for (int i = 0; i < V; ++i) z[i] = affine_.apply(i, affine_.center(i, z[i]));
+    if (residual_) {
+      float residual[V];
+      residual_.read(late_tile, offset, residual);
+#pragma unroll
+      for (int i = 0; i < V; ++i) z[i] += residual[i];
+      if (args_.gate) store_gate(relu_gate(z), offset, busy_lanes);
+    }
+    activate(args_.activation, z);
+    store(static_cast<Y*>(args_.y) + offset, z);
+  }
+
+ private:
+  // Only where writes_whole_bytes holds.
+  __device__ void store_gate(unsigned gate, int64_t offset, unsigned busy_lanes) const {
+    if constexpr (V == 4) {
+      gate |= __shfl_xor_sync(busy_lanes, gate, Variant::kPlanar ? plan_.lanes : 1) << 4;
+      if (offset & 4) return;
+    }
+    if constexpr (V > 1) args_.gate[offset >> 3] = gate;
+  }
+
+  const Args& args_;
+  const slab::Plan& plan_;
+  Staged<X, V> x_;
+  Staged<Y, V> residual_;
+  Channel owned_;
+  Affine<Variant> affine_;
+};
+
+// Whether each byte of the gate belongs to one thread, or to two that a shuffle can join.
+bool writes_whole_bytes(const slab::Plan& plan) {
+  if (plan.pack != 4) return plan.pack == 8;
+  if (!plan.planar) return plan.shape.channels % 8 == 0 && plan.lanes % 2 == 0;
+  return plan.shape.inner % 8 == 0 && 16 % plan.lanes == 0;
+}
+
+// Where they do not, the gate is read off y afterwards.
+template <class Y>
+__global__ void gate_from_output(const __grid_constant__ ForwardArgs args) {
+  const int64_t elements = args.shape.outer * args.shape.channels * args.shape.inner;
+  const int64_t byte = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  if (byte >= args.shape.samples * args.gate_bytes) return;
+  const int64_t first = byte % args.gate_bytes * 8;
+  const Y* from = static_cast<const Y*>(args.y) + byte / args.gate_bytes * elements + first;
+  float y[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) y[i] = first + i < elements ? static_cast<float>(from[i]) : 0.0f;
+  args.gate[byte] = relu_gate(y);
+}
+
+}  // namespace
+
+cudaError_t launch(const ForwardArgs& args, const slab::Launch& launch) {
+  const slab::Plan& plan = launch.plan;
+  return dispatch(args.x_dtype, args.y_dtype, plan.pack, plan.planar, [&](auto variant) {
+    using T = decltype(variant);
+    using Op = Forward<T>;
+    const bool applies = plan.stage == slab::Stage::kFused || plan.stage == slab::Stage::kApply;
+    if (!args.gate || !applies || writes_whole_bytes(plan)) return slab::launch<Op>(args, launch);
+
+    ForwardArgs without_gate = args;
+    without_gate.gate = nullptr;
+    if (cudaError_t error = slab::launch<Op>(without_gate, launch)) return error;
+    cudaLaunchConfig_t config = {};
+    config.blockDim = 256;
+    config.gridDim = (args.shape.samples * args.gate_bytes + 255) / 256;
+    config.stream = launch.stream;
+    return cudaLaunchKernelEx(&config, gate_from_output<typename T::Y>, args);
+  });
+}
+
+}  // namespace jax_norm::batch_norm

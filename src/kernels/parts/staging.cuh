@@ -1,0 +1,100 @@
+// Asynchronous copies from global memory into shared memory that only the copying thread reads.
+//
+// They keep many loads in flight without registers or unrolling, and need no block barrier.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/parts/pack.cuh"
+
+namespace jax_norm {
+
+// Closes a group of copies. Waits count groups, empty ones too.
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all groups but the newest `kPending`.
+template <int kPending>
+__device__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// An address in shared memory. With pointers, the compiler rederives the base at every use.
+using SharedAddress = uint32_t;
+
+__device__ inline SharedAddress address_of(const void* shared) {
+  SharedAddress address = __cvta_generic_to_shared(shared);
+  asm volatile("" : "+r"(address));
+  return address;
+}
+
+// One array's place in a tile: a pack of V elements for each thread of the block.
+template <class T, int V>
+class Staged {
+ public:
+  static constexpr int kBytes = sizeof(T) * V;
+  // The smallest copy is 4 bytes, so a smaller pack arrives inside its aligned word.
+  static constexpr int kSlotBytes = kBytes < 4 ? 4 : kBytes;
+
+  // `bytes_before` is what each thread has in the tile ahead of this array.
+  __device__ Staged(const void* array, int bytes_before)
+      : array_(static_cast<const T*>(array)),
+        slot_(bytes_before * blockDim.x + kSlotBytes * threadIdx.x) {}
+
+  __device__ explicit operator bool() const { return array_ != nullptr; }
+
+  __device__ void fetch(SharedAddress tile, int64_t offset, uint64_t policy) const {
+    const SharedAddress to = tile + slot_;
+    const auto* from = reinterpret_cast<const char*>(array_ + offset);
+    if constexpr (kBytes == 16) {
+#if HINTS
+      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "l"(policy) : "memory");
+#else
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+#endif
+    } else if constexpr (kBytes >= 4) {
+      asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(kBytes)
+                   : "memory");
+    } else {
+      // The last operand stops the read at the pack's end, which may be the array's.
+      const int skip = place_in_word(offset);
+      asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from - skip),
+                   "r"(skip + kBytes)
+                   : "memory");
+    }
+  }
+
+  __device__ void prefetch_to_l2(int64_t offset) const {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(array_ + offset));
+  }
+
+  __device__ void read(SharedAddress tile, int64_t offset, float (&values)[V]) const {
+    uint32_t w[kSlotBytes / 4];
+    if constexpr (kBytes == 16) {
+      asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                   : "r"(tile + slot_));
+    } else if constexpr (kBytes == 8) {
+      asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "r"(tile + slot_));
+    } else {
+      w[0] = read_word(tile, offset);
+    }
+    widen<T>(w, values);
+  }
+
+  // A pack of at most 4 bytes, in the low bits. Any bits above it are zero.
+  __device__ uint32_t read_word(SharedAddress tile, int64_t offset) const {
+    uint32_t word;
+    asm volatile("ld.shared.u32 %0, [%1];" : "=r"(word) : "r"(tile + slot_));
+    return word >> 8 * place_in_word(offset);
+  }
+
+ private:
+  __device__ int place_in_word(int64_t offset) const {
+    return kBytes < 4 ? reinterpret_cast<uintptr_t>(array_ + offset) % 4 : 0;
+  }
+
+  const T* array_;
+  int slot_;
+};
+
+}  // namespace jax_norm
