@@ -10,10 +10,10 @@ from jax_norm._core import checks
 from jax_norm._core.activation import Activation, activate
 
 try:
-    import flax.linen as nn
+    from flax import linen as nn
     from flax.linen.dtypes import canonicalize_dtype
 except ModuleNotFoundError as error:
-    if error.name != "flax":
+    if (error.name or "").partition(".")[0] != "flax":
         raise
     raise ImportError(
         "jax_norm.linen needs Flax: install jax_norm with its `flax` extra, or `pip install flax`"

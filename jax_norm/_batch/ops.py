@@ -63,12 +63,13 @@ def batch_norm(
         counts = jnp.full(norm.feature_shape, count * (sync.size if sync else 1.0), jnp.float32)
         return results["y"], Moments(results["mean"], results["var"], counts)
 
+    # One cast for both uses of x, so that its gradient is rounded once.
     wide = varying.unify({"x": norm.x}, also=sync.names if sync else ())["x"].astype(norm.wide)
     moments = measure(wide, norm.reduced_axes, selected)
     moments = Moments(*(moment.squeeze(norm.reduced_axes) for moment in moments))
     if sync:
         moments = sync.merge(moments)
-    return norm.run_plain(mean=moments.mean, var=moments.var), moments
+    return norm.run_plain(wide, mean=moments.mean, var=moments.var), moments
 
 
 def batch_norm_inference(
@@ -97,7 +98,7 @@ def batch_norm_inference(
         "residual": residual,
     }
     norm = _Request.check(x, given, feature_axes, activation, epsilon, dtype, implementation)
-    return norm.run_kernels(sync=None)["y"] if norm.uses_kernels() else norm.run_plain()
+    return norm.run_kernels(sync=None)["y"] if norm.uses_kernels() else norm.run_plain(norm.x)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -205,10 +206,10 @@ class _Request:
         y = results.pop("y").reshape(self.x.shape).astype(self.dtype)
         return {"y": y} | {name: array.reshape(self.feature_shape) for name, array in results.items()}
 
-    def run_plain(self, **moments: jax.Array) -> jax.Array:
+    def run_plain(self, x: jax.Array, **moments: jax.Array) -> jax.Array:
         spread = {
             name: jnp.expand_dims(array.astype(self.wide), self.reduced_axes)
             for name, array in (self.per_feature | moments).items()
         }
-        z = reference.preactivation(self.epsilon, self.x, **spread, residual=self.residual)
+        z = reference.preactivation(self.epsilon, x, **spread, residual=self.residual)
         return activate(z, self.activation).astype(self.dtype)

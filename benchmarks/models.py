@@ -1,0 +1,98 @@
+"""Times one SGD step of ResNet-50, with Flax's batch norm and with ours."""
+
+import argparse
+import math
+import statistics
+import time
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks import timing
+from benchmarks.resnet import ResNet50
+
+
+def draw_variables(model: nn.Module, images: jax.Array) -> Any:
+    """With NumPy, because compiling `init` takes longer than the benchmark."""
+    rng = np.random.default_rng(0)
+
+    def draw(path: Any, like: jax.ShapeDtypeStruct) -> np.ndarray:
+        if path[-1].key == "kernel":
+            return rng.standard_normal(like.shape, np.float32) / math.sqrt(math.prod(like.shape[:-1]))
+        return np.full(like.shape, path[-1].key in ("scale", "var"), np.float32)
+
+    shapes = jax.eval_shape(model.init, jax.random.key(0), images)
+    return jax.device_put(jax.tree.map_with_path(draw, shapes))
+
+
+class Trainer:
+    def __init__(self, model: nn.Module, images: jax.Array, labels: jax.Array) -> None:
+        def step(variables: Any, images: jax.Array, labels: jax.Array) -> Any:
+            def loss_of(params: Any) -> Any:
+                given = variables | {"params": params}
+                logits, state = model.apply(given, images, mutable=["batch_stats"])
+                return -jnp.take_along_axis(nn.log_softmax(logits), labels[:, None], 1).mean(), state
+
+            (loss, state), grads = jax.value_and_grad(loss_of, has_aux=True)(variables["params"])
+            params = jax.tree.map(lambda p, g: p - 0.01 * g, variables["params"], grads)
+            return {"params": params, **state}, loss
+
+        self.batch = images, labels
+        self.variables = draw_variables(model, images)
+        self.step = jax.jit(step, donate_argnums=0).lower(self.variables, *self.batch).compile()
+        self.first_loss = self.train(1)
+        self.milliseconds: list[float] = []
+
+    def train(self, steps: int) -> float:
+        for _ in range(steps):
+            self.variables, loss = self.step(self.variables, *self.batch)
+        return float(loss)
+
+    def time(self, steps: int = 20) -> None:
+        self.train(2)
+        start = time.perf_counter()
+        self.train(steps)
+        self.milliseconds.append((time.perf_counter() - start) * 1e3 / steps)
+
+    def report(self, name: str) -> None:
+        memory = self.step.memory_analysis()
+        assert memory is not None
+        print(
+            f"| {name} | {statistics.median(self.milliseconds):.2f} "
+            f"| {min(self.milliseconds):.2f} to {max(self.milliseconds):.2f} "
+            f"| {memory.temp_size_in_bytes / 2**30:.2f} | {self.first_loss:.3f} |"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--batch", type=int, default=128)
+    parser.add_argument("--profile", action="store_true", help="also list the slowest kernels")
+    arguments = parser.parse_args()
+    timing.require_gpu()
+
+    rng = np.random.default_rng(0)
+    images = jnp.asarray(rng.normal(size=(arguments.batch, 224, 224, 3)).astype(jnp.bfloat16))
+    labels = jnp.asarray(rng.integers(1000, size=arguments.batch))
+    stock, ours = (Trainer(ResNet50(fused), images, labels) for fused in (False, True))
+    if "jax_norm_batch_forward" not in (ours.step.as_text() or ""):
+        raise SystemExit("jax_norm's kernels are not in the compiled step.")
+    for _ in range(5):  # In turns, so that a drift in clocks touches both.
+        stock.time()
+        ours.time()
+
+    print("\n| ResNet-50 | ms a step | range | scratch GiB | first loss |\n" + "| --- " * 5 + "|")
+    stock.report("Flax under XLA")
+    ours.report("jax_norm")
+    speedup = statistics.median(stock.milliseconds) / statistics.median(ours.milliseconds)
+    print(f"\n{speedup:.3f}x as fast")
+    if arguments.profile:
+        for name, microseconds in timing.totals_by_name(timing.record(lambda: ours.train(1)))[:30]:
+            print(f"{microseconds:8.0f} us  {name[:120]}")
+
+
+if __name__ == "__main__":
+    main()

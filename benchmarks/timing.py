@@ -1,0 +1,83 @@
+"""GPU time from CUPTI, for JAX and PyTorch alike."""
+
+import collections
+import dataclasses
+import math
+import pathlib
+import statistics
+import tempfile
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+ROTATED_BYTES = 400e6  # Eight times an H100's L2, so that no input starts there.
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """`run(*inputs)` enqueues the work, and `wait(its result)` returns when that is done."""
+
+    run: Callable[..., Any]
+    input_sets: Sequence[Sequence[Any]]
+    wait: Callable[[Any], Any]
+
+
+def count_sets(bytes_a_set: int) -> int:
+    return max(2, math.ceil(ROTATED_BYTES / bytes_a_set))
+
+
+def require_gpu() -> None:
+    if jax.default_backend() != "gpu":
+        raise SystemExit("This benchmark needs an NVIDIA GPU, and JAX with CUDA support.")
+    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}", flush=True)
+
+
+def record(action: Callable[[], Any]) -> list[tuple[str, float]]:
+    """Every kernel, copy and fill that the process runs on the GPU: (name, microseconds)."""
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    with tempfile.TemporaryDirectory() as folder:
+        jax.profiler.start_trace(folder, profiler_options=options)
+        try:
+            action()
+        finally:
+            jax.profiler.stop_trace()
+        (path,) = pathlib.Path(folder).rglob("*.xplane.pb")
+        profile = jax.profiler.ProfileData.from_file(str(path))
+    events = [
+        (event.start_ns, event.name, event.duration_ns / 1e3)
+        for plane in profile.planes
+        if plane.name.startswith("/device:GPU")
+        for line in plane.lines
+        if line.name.startswith("Stream")
+        for event in line.events
+    ]
+    if not events:
+        raise RuntimeError("The profiler saw nothing run on the GPU. Is CUPTI installed?")
+    return [(name, duration) for _, name, duration in sorted(events)]
+
+
+def kernel_time(workload: Workload, at_least: int = 20) -> float:
+    """Microseconds of GPU work in one call: the median over calls that rotate through the inputs."""
+    sets = workload.input_sets
+    calls = len(sets) * math.ceil(at_least / len(sets))
+
+    def rotate(count: int) -> None:
+        for call in range(count):
+            result = workload.run(*sets[call % len(sets)])
+        workload.wait(result)
+
+    rotate(len(sets))
+    durations = [duration for _, duration in record(lambda: rotate(calls))]
+    each, left_over = divmod(len(durations), calls)
+    if left_over:
+        raise RuntimeError(f"{calls} equal calls cannot have run {len(durations)} kernels.")
+    return statistics.median(sum(durations[i : i + each]) for i in range(0, len(durations), each))
+
+
+def totals_by_name(events: list[tuple[str, float]]) -> list[tuple[str, float]]:
+    totals: dict[str, float] = collections.defaultdict(float)
+    for name, duration in events:
+        totals[name] += duration
+    return sorted(totals.items(), key=lambda item: -item[1])

@@ -1,0 +1,40 @@
+import os
+
+# Several test processes share a GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 4)
+pytest.register_assert_rewrite("oracle")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        stop = pytest.fail if item.config.getoption("--require-gpu") else pytest.skip
+        stop("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def device(request):
+    """Tests run on the CPU unless they are marked `gpu`."""
+    platform = "gpu" if request.node.get_closest_marker("gpu") else "cpu"
+    with jax.default_device(jax.devices(platform)[0]):
+        yield
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("xla", id="plain"),
+        pytest.param(None, id="primitives"),
+        pytest.param("cuda", id="cuda", marks=pytest.mark.gpu),
+    ]
+)
+def implementation(request):
+    """Plain JAX, the primitives on their JAX lowering, and the kernels."""
+    return request.param

@@ -1,0 +1,101 @@
+"""Bad input gets an error that names the argument, while tracing."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from oracle import bf16, f16, f32
+
+import jax_norm
+
+X, FEATURES = np.ones((4, 3, 8), f32), np.ones(8, f32)
+
+SHARED = [
+    (dict(x=X.astype(int)), TypeError, "x must be float32, .* got int"),
+    (dict(x=X.astype(np.complex64)), TypeError, "x must be float32, .* got complex64"),
+    (dict(x="text"), TypeError, "x must be an array"),
+    (dict(scale=np.ones(3, f32)), ValueError, r"scale must have the shape .*\(8,\), got \(3,\)"),
+    (dict(bias=np.ones((1, 8), f32)), ValueError, r"bias must have the shape .* got \(1, 8\)"),
+    (dict(scale=np.ones(8, int)), TypeError, "scale must be float32"),
+    (dict(x=X.astype(bf16), bias=FEATURES.astype(f16)), TypeError, "bias .* bfloat16, got float16"),
+    (dict(residual=X[:1]), ValueError, r"residual must have the shape of x, \(4, 3, 8\)"),
+    (dict(residual=X.astype(int)), TypeError, "residual must be float32"),
+    (dict(feature_axes=3), ValueError, r"feature_axes must be in \[-3, 3\)"),
+    (dict(feature_axes=(2, -1)), ValueError, "feature_axes must not repeat"),
+    (dict(feature_axes=1.0), TypeError, "feature_axes must be an int"),
+    (dict(activation="gelu"), ValueError, "activation must be None, 'relu' or 'silu', got 'gelu'"),
+    (dict(activation=jax.nn.relu), ValueError, "activation must be None, 'relu' or 'silu'"),
+    (dict(epsilon=-1e-5), ValueError, "epsilon must be finite and not negative"),
+    (dict(epsilon=float("nan")), ValueError, "epsilon must be finite"),
+    (dict(epsilon="small"), TypeError, "epsilon must be a number"),
+    (dict(epsilon=None), TypeError, "epsilon must be a number"),
+    (dict(dtype=jnp.int32), TypeError, "dtype must be float32"),
+    (dict(dtype="half-ish"), TypeError, "dtype must be float32"),
+    (dict(implementation="triton"), ValueError, "implementation must be None, 'cuda' or 'xla'"),
+]
+TRAINING = [
+    (dict(mask=np.ones((4, 3))), ValueError, r"mask must broadcast to x's shape, \(4, 3, 8\)"),
+    (dict(mask=np.ones((1, 4, 3, 8))), ValueError, "mask must broadcast"),
+    (dict(axis_name="nowhere"), ValueError, "axis_name must name an axis .* 'nowhere'"),
+    (dict(axis_index_groups=[[0]]), ValueError, "axis_index_groups needs an axis_name"),
+    (dict(mask=True, implementation="cuda"), ValueError, "'cuda' has no kernel for a mask"),
+    (dict(feature_axes=(0, 2), implementation="cuda"), ValueError, "no kernel for feature_axes"),
+]
+INFERENCE = [
+    (dict(mean=np.ones(3, f32)), ValueError, "mean must have the shape"),
+    (dict(var=np.ones(8, int)), TypeError, "var must be float32"),
+    (dict(var=None), TypeError, "var must be an array"),
+]
+
+
+@pytest.mark.parametrize(("arguments", "error", "message"), SHARED + TRAINING)
+def test_batch_norm(arguments, error, message):
+    with pytest.raises(error, match=message):
+        jax.eval_shape(lambda: jax_norm.batch_norm(**{"x": X} | arguments))
+
+
+@pytest.mark.parametrize(("arguments", "error", "message"), SHARED + INFERENCE)
+def test_batch_norm_inference(arguments, error, message):
+    arguments = dict(x=X, mean=FEATURES, var=FEATURES) | arguments
+    with pytest.raises(error, match=message):
+        jax.eval_shape(lambda: jax_norm.batch_norm_inference(**arguments))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        (dict(mean=np.ones(3, f32)), ValueError, "mean must have the shape of moments.mean"),
+        (dict(var=np.ones(8, int)), TypeError, "var must be float32"),
+        (dict(moments=(FEATURES, FEATURES)), TypeError, "moments must be a jax_norm.Moments"),
+        (dict(momentum=1.5), ValueError, r"momentum must be in \[0, 1\]"),
+    ],
+)
+def test_update_running_stats(arguments, error, message):
+    moments = jax_norm.Moments(FEATURES, FEATURES, FEATURES)
+    arguments = dict(mean=FEATURES, var=FEATURES, moments=moments, momentum=0.9) | arguments
+    with pytest.raises(error, match=message):
+        jax_norm.update_running_stats(**arguments)
+
+
+@pytest.mark.parametrize("groups", [[[0, 1, 2], [3]], [[0, 1]], [[0, 1], [1, 2]], [0, 1, 2, 3], 4])
+def test_axis_index_groups(groups):
+    def norm(x):
+        return jax_norm.batch_norm(x, axis_name="i", axis_index_groups=groups)
+
+    with pytest.raises(ValueError, match="axis_index_groups must split the indices 0 to 3"):
+        jax.vmap(norm, axis_name="i")(X)
+
+
+def test_traced_epsilon():
+    with pytest.raises(TypeError, match="epsilon must be a static number"):
+        jax.jit(lambda epsilon: jax_norm.batch_norm(X, epsilon=epsilon))(1e-5)
+
+
+def test_cuda_on_the_cpu():
+    with pytest.raises(ValueError, match="implementation='cuda' needs an NVIDIA GPU, .* cpu"):
+        jax_norm.batch_norm(X, implementation="cuda")
+
+
+def test_cuda_in_float64():
+    with jax.enable_x64(), pytest.raises(ValueError, match="no kernel for float64"):
+        jax_norm.batch_norm(X.astype(np.float64), implementation="cuda")

@@ -1,0 +1,133 @@
+"""What only a GPU can show: every kind of plan, repeatability, CUDA graphs and the handlers' checks."""
+
+import contextlib
+
+import jax
+import numpy as np
+import pytest
+from oracle import Case, assert_close, bf16, check, f32, pull_back, random_case
+
+from jax_norm import _native
+
+pytestmark = pytest.mark.gpu
+
+GRAPHS = {
+    "xla_gpu_graph_min_graph_size": 1,
+    "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL",
+}
+
+
+@contextlib.contextmanager
+def pretending(multiprocessors, shared_kib):
+    """On a small device, small arrays overflow shared memory and take several rounds."""
+    l2_bytes = 2 * multiprocessors * shared_kib * 1024
+    _native.pretend_device(_native.Device(multiprocessors, shared_kib * 1024, l2_bytes))
+    try:
+        yield
+    finally:
+        _native.pretend_device(None)
+
+
+def compiled_step(case, compiler_options=None):
+    inputs = case.draw()
+    outputs, given, gradients = case.expect(inputs)
+    arrays = jax.device_put((inputs, given))
+    step = jax.jit(lambda *arrays: pull_back(case.function("cuda"), *arrays))
+    step = step.lower(*arrays).compile(compiler_options)
+    return lambda: step(*arrays), dict(outputs=outputs, gradients=gradients)
+
+
+@pytest.mark.parametrize("device_size", [(1, 48), (7, 99), (20, 64)], ids=str)
+@pytest.mark.parametrize("seed", range(100, 130))
+def test_random_cases_on_small_devices(seed, device_size):
+    with pretending(*device_size):
+        check(random_case(seed, max_elements=1_500_000), "cuda")
+
+
+@pytest.mark.parametrize("seed", range(200, 224))
+def test_random_large_cases(seed):
+    check(random_case(seed, max_elements=8_000_000), "cuda")
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case((3001, 200), dtype=bf16, activation="relu", residual=True),
+        Case((1501, 72), activation="relu", residual=True),
+        Case((9001, 7), dtype=bf16, activation="relu", residual=True),
+        Case((11, 9, 2000), (1,), activation="relu", residual=True),
+        Case((21, 13, 49), (1,), bf16, "silu", True),
+        Case((2001, 24), dtype=bf16, out_dtype=f32, activation="silu", residual=True, frozen=True),
+        Case((5, 1001), dtype=bf16, parameter_dtype=bf16),
+    ],
+    ids=str,
+)
+def test_ragged_edges(case):
+    with pretending(6, 64):
+        check(case, "cuda")
+
+
+@pytest.mark.parametrize("compiler_options", [None, GRAPHS], ids=["streams", "graphs"])
+def test_a_refused_cooperative_launch_takes_the_split_stages(compiler_options):
+    run, expected = compiled_step(Case((200_000, 32), activation="relu", residual=True), compiler_options)
+    with pretending(256, 99):  # More blocks than the chip can hold at once.
+        assert_close(dict(zip(expected, run(), strict=True)), expected)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case((65536, 256), dtype=bf16, activation="relu", residual=True),
+        Case((64, 96, 56, 56), (1,), activation="silu"),
+    ],
+    ids=str,
+)
+def test_results_repeat_bit_for_bit_with_and_without_graphs(case):
+    plain, expected = compiled_step(case, {"xla_gpu_enable_command_buffer": ""})
+    in_graph, _ = compiled_step(case, GRAPHS)
+    first = plain()
+    assert_close(dict(zip(expected, first, strict=True)), expected)
+    for run in [plain, in_graph] * 10:
+        assert jax.tree.all(jax.tree.map(lambda a, b: (a == b).all(), run(), first))
+
+
+def call_forward(arrays=(), types=(), **attributes):
+    """The forward custom call, with any of its parts replaced."""
+    like = jax.ShapeDtypeStruct
+    arrays = {"x": np.ones((4, 8, 1), f32), "scale": np.ones(8, f32), **dict(arrays)}
+    types = {
+        "y": like((4, 8, 1), f32),
+        "mean": like((8,), f32),
+        "var": like((8,), f32),
+        "workspace": like((_native.slab_workspace_bytes(8),), np.uint8),
+        **{name: like(*shape_and_dtype) for name, shape_and_dtype in dict(types).items()},
+    }
+    defaults = dict(operands=" ".join(arrays), results=" ".join(types), activation="none")
+    defaults |= dict(dtype="float32", epsilon=np.float32(1e-5))
+    call = jax.ffi.ffi_call("jax_norm_batch_forward", list(types.values()))
+    return jax.block_until_ready(call(*arrays.values(), **defaults | attributes))
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (dict(arrays={"x": np.ones((4, 8), f32)}), "x must be"),
+        (dict(arrays={"x": np.ones((0, 8, 1), f32)}), "x must be .* not empty"),
+        (dict(arrays={"x": np.ones((4, 8, 1), np.int32)}), "x must be float32"),
+        (dict(arrays={"scale": np.ones(7, f32)}), "scale has 7 elements, and needs 8"),
+        (dict(arrays={"residual": np.ones((4, 8, 1), bf16)}), "residual has the wrong dtype"),
+        (dict(arrays={"offset": np.ones(8, f32)}), "operands has an unknown entry"),
+        (dict(types={"y": ((3, 8, 1), f32)}), "y has 24 elements, and needs 32"),
+        (dict(types={"gate": ((4,), np.uint8)}), "gate has no use"),
+        (dict(types={"workspace": ((8,), np.uint8)}), "workspace is missing or too small"),
+        (dict(results="y"), "mean is missing"),
+        (dict(activation="gelu"), "activation must be"),
+        (dict(epsilon=np.float32(-1)), "epsilon must not be negative"),
+        (dict(epsilon="small"), "epsilon is missing, or has the wrong type"),
+    ],
+)
+def test_handlers_check_again(fault, message):
+    with pytest.raises(Exception, match=f"jax_norm: {message}"):
+        call_forward(**fault)
+    np.testing.assert_array_equal(call_forward()[1], 1)
