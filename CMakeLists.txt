@@ -50,7 +50,8 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   src/kernels/batch_norm/backward.cu
   src/kernels/batch_norm/describe.cc
   src/kernels/batch_norm/forward.cu
-  src/kernels/slab/plan.cc)
+  src/kernels/slab/plan.cc
+  src/kernels/slab/planner.cc)
 target_include_directories(_native PRIVATE src)
 target_include_directories(_native SYSTEM PRIVATE
   "${jaxlib_directory}/include" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})

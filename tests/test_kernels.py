@@ -100,7 +100,7 @@ def call_forward(arrays=(), types=(), **attributes):
         "y": like((4, 8, 1), f32),
         "mean": like((8,), f32),
         "var": like((8,), f32),
-        "workspace": like((_native.slab_workspace_bytes(8),), np.uint8),
+        "workspace": like((_native.SLAB_WORKSPACE_BYTES,), np.uint8),
         **{name: like(*shape_and_dtype) for name, shape_and_dtype in dict(types).items()},
     }
     defaults = dict(operands=" ".join(arrays), results=" ".join(types), activation="none")

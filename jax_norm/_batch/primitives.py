@@ -27,7 +27,7 @@ def _describe(name: str, x: ShapedArray, options: reference.Options) -> ShapedAr
 
 
 def _workspace_bytes(native: ModuleType, x: ShapedArray) -> int:
-    return native.slab_workspace_bytes(x.shape[-2])
+    return native.SLAB_WORKSPACE_BYTES
 
 
 def _primitive(

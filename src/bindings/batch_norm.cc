@@ -23,6 +23,7 @@ class Reader {
     const auto minor = x->dimensions().last(3);
     elements_ = x->element_count();
     args.shape = {elements_ / (minor[0] * minor[1] * minor[2]), minor[0], minor[1], minor[2]};
+    args.inverse_count = 1.0 / (minor[0] * minor[2]);
     args.x = x->untyped_data();
     args.x_dtype = call.dtype_of("x", *x);
     args.y_dtype = call.dtype_attribute("dtype");
@@ -69,7 +70,7 @@ class Reader {
 
 template <class Args>
 ffi::Error run(Call& call, const Args& args, Stage stage, cudaStream_t stream) {
-  void* workspace = call.workspace(slab::workspace_bytes(args.shape.channels));
+  void* workspace = call.workspace(slab::kWorkspaceBytes);
   if (ffi::Error error = call.finish(); error.failure()) return error;
   return run_slabs(describe(args), stage, workspace, stream,
                    [&](const slab::Launch& how) { return launch(args, how); });
@@ -95,9 +96,11 @@ ffi::Error backward(Call& call, cudaStream_t stream) {
   batch_norm::BackwardArgs args = {};
   Reader read(call, args);
   args.frozen = kStage == Stage::kFused && call.attribute<bool>("frozen");
-  args.count = kStage == Stage::kApply ? call.attribute<float>("count")
-                                       : args.shape.outer * args.shape.inner;
-  call.require(args.count > 0, "count", "must be positive");
+  if (kStage == Stage::kApply) {
+    const float count = call.attribute<float>("count");
+    call.require(count > 0, "count", "must be positive");
+    args.inverse_count = 1 / count;
+  }
 
   const Need for_silu = only_if(args.activation == Activation::kSilu, kOptional);
   args.residual = read.input("residual", for_silu, args.y_dtype);
@@ -111,7 +114,8 @@ ffi::Error backward(Call& call, cudaStream_t stream) {
   args.dscale = read.per_channel("dscale", kRequired, /*is_result=*/kReduces);
   args.dbias = read.per_channel("dbias", kRequired, /*is_result=*/kReduces);
   args.dx = read.output("dx", only_if(kApplies, kOptional), args.x_dtype);
-  args.dresidual = read.output("dresidual", only_if(kApplies, kOptional), args.y_dtype);
+  const bool is_gated = args.gate || args.residual;
+  args.dresidual = read.output("dresidual", only_if(kApplies && is_gated, kOptional), args.y_dtype);
 
   const bool needs_one_pass = kReduces && (args.frozen || (!args.dx && !args.dresidual));
   return run(call, args, needs_one_pass ? Stage::kReduce : kStage, stream);

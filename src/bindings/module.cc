@@ -5,6 +5,7 @@
 
 #include "bindings/device.h"
 #include "bindings/handlers.h"
+#include "kernels/slab/planner.h"
 
 namespace jax_norm {
 namespace {
@@ -32,8 +33,8 @@ void bind_planner(nb::module_& module) {
   nb::class_<Device>(module, "Device")
       .def(nb::init<int, int, int64_t>(), "multiprocessors"_a, "shared_bytes"_a, "l2_bytes"_a);
   nb::class_<Problem>(module, "Problem")
-      .def(nb::init<Shape, int, int, int, int, int, int>(), "shape"_a, "pack"_a, "depth"_a,
-           "element_bytes"_a, "kept_bytes"_a, "late_bytes"_a, "written_bytes"_a);
+      .def(nb::init<Shape, int, int, int, int, int, bool>(), "shape"_a, "pack"_a,
+           "element_bytes"_a, "kept_bytes"_a, "late_bytes"_a, "written_bytes"_a, "has_residual"_a);
   nb::class_<Plan>(module, "Plan")
       .def_ro("lanes", &Plan::lanes)
       .def_ro("warps", &Plan::warps)
@@ -59,6 +60,6 @@ NB_MODULE(_native, module) {
   module.attr("ARCHITECTURES") = JAX_NORM_ARCHITECTURES;
   module.def("handlers", &jax_norm::handlers);
   module.def("runtime_error", &jax_norm::runtime_error);
-  module.def("slab_workspace_bytes", &jax_norm::slab::workspace_bytes);
+  module.attr("SLAB_WORKSPACE_BYTES") = jax_norm::slab::kWorkspaceBytes;
   jax_norm::bind_planner(module);
 }

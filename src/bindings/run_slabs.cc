@@ -4,6 +4,7 @@
 #include <tuple>
 
 #include "bindings/device.h"
+#include "kernels/slab/planner.h"
 
 namespace jax_norm {
 namespace {

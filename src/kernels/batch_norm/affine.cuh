@@ -33,7 +33,7 @@ class Affine {
  public:
   template <class Channels>
   __device__ void receive(const Common& args, const Channel& owned, const Channels& channels) {
-    channels.spread({owned.mean, owned.scale * owned.inverse_std(args), owned.bias}, values_);
+    channels.template spread<0>({owned.mean, owned.scale * owned.inverse_std(args), owned.bias}, values_);
   }
 
   // Subtracting first costs an instruction, and keeps a large mean from cancelling.

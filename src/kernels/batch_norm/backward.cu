@@ -20,7 +20,6 @@ class Backward : public Variant {
  public:
   using Args = BackwardArgs;
   using Reducer = Sums;
-  static constexpr int kDepth = backward_depth(V);
 
   float2 partials[Variant::kChannels] = {};
 
@@ -34,14 +33,29 @@ class Backward : public Variant {
         gate_(args.gate, x_.kSlotBytes + dy_.kSlotBytes),
         gate_shift_(V == 8 ? 0 : gate_shift(args, sample)) {}
 
-  __device__ void fetch(SharedAddress tile, int64_t offset, uint64_t policy) const {
-    x_.fetch(tile, offset, policy);
-    dy_.fetch(tile, offset, policy);
-    if (residual_) residual_.fetch(tile, offset, policy);
-    if (gate_) gate_.fetch(tile, (offset + gate_shift_) >> 3, policy);
+  __device__ Fusion fusion() const {
+    return {args_.activation, args_.residual != nullptr, args_.gate != nullptr, args_.frozen};
   }
 
-  __device__ void fetch_late(SharedAddress, int64_t, uint64_t) const {}
+  template <class Loop>
+  __device__ void specialize_first(Loop loop) const {
+    using enum Activation;
+    specialize<Fusion{kNone}, Fusion{kRelu}, Fusion{kSilu}, Fusion{kRelu, false, true}>(fusion(), loop);
+  }
+
+  template <class Loop>
+  __device__ void specialize_second(Loop loop) const {
+    specialize_first(loop);
+  }
+
+  __device__ void fetch(Fusion fusion, SharedAddress tile, int64_t offset, CachePolicy policy) const {
+    x_.fetch(tile, offset, policy);
+    dy_.fetch(tile, offset, policy);
+    if (fusion.residual) residual_.fetch(tile, offset, policy);
+    if (fusion.gate) gate_.fetch(tile, (offset + gate_shift_) >> 3, policy);
+  }
+
+  __device__ void fetch_late(Fusion, SharedAddress, int64_t, CachePolicy) const {}
 
   __device__ void prefetch_to_l2(int64_t offset) const {
     x_.prefetch_to_l2(offset);
@@ -64,15 +78,15 @@ class Backward : public Variant {
     affine_.receive(args_, owned_, channels);
   }
 
-  __device__ void accumulate(SharedAddress tile, int64_t offset, int) {
+  __device__ void accumulate(Fusion fusion, SharedAddress tile, int64_t offset, int) {
     float centered[V], g[V];
-    read(tile, offset, centered, g);
+    read(fusion, tile, offset, centered, g);
 #pragma unroll
     for (int i = 0; i < V; ++i) {
       float2& sums = partials[Variant::channel_of(i)];
       sums = {sums.x + g[i], fmaf(g[i], centered[i], sums.y)};
     }
-    if (args_.frozen) write_frozen(offset, g);
+    if (fusion.frozen) write_frozen(fusion, offset, g);
   }
 
   __device__ void set_totals(float2 totals) {
@@ -88,58 +102,58 @@ class Backward : public Variant {
   template <class Channels>
   __device__ void prepare(const Channels& channels) {
     const float r = owned_.inverse_std(args_);
-    const float n = args_.count;
-    const float slope = (2.0f * dvar_ - owned_.scale * r * (r * dscale_)) / n;
-    channels.spread({dbias_ / n, slope, dmean_ / n}, terms_);
+    const float share = args_.inverse_count;
+    const float slope = (2.0f * dvar_ - owned_.scale * r * (r * dscale_)) * share;
+    channels.template spread<1>({dbias_ * share, slope, dmean_ * share}, terms_);
   }
 
-  __device__ void apply(SharedAddress tile, SharedAddress, int64_t offset, unsigned) const {
+  __device__ void apply(Fusion fusion, SharedAddress tile, SharedAddress, int64_t offset, unsigned) const {
     float centered[V], g[V], dx[V];
-    read(tile, offset, centered, g);
+    read(fusion, tile, offset, centered, g);
 #pragma unroll
     for (int i = 0; i < V; ++i) {
       const int c = Variant::channel_of(i);
       const float through_moments = fmaf(centered[i], terms_[1][c], terms_[2][c]);
       dx[i] = fmaf(affine_.gain(i), g[i] - terms_[0][c], through_moments);
     }
-    write(offset, dx, g);
+    write(fusion, offset, dx, g);
   }
 
  private:
-  __device__ void read(SharedAddress tile, int64_t offset, float (&centered)[V],
+  __device__ void read(Fusion fusion, SharedAddress tile, int64_t offset, float (&centered)[V],
                        float (&g)[V]) const {
     x_.read(tile, offset, centered);
     dy_.read(tile, offset, g);
 #pragma unroll
     for (int i = 0; i < V; ++i) centered[i] = affine_.center(i, centered[i]);
 
-    if (gate_) {
+    if (fusion.gate) {
       const int64_t bit = offset + gate_shift_;
       through_gate(gate_.read_word(tile, bit >> 3) >> (V == 8 ? 0 : bit & 7), g);
-    } else if (args_.activation != Activation::kNone) {
+    } else if (fusion.activation != Activation::kNone) {
       float z[V];
 #pragma unroll
       for (int i = 0; i < V; ++i) z[i] = affine_.apply(i, centered[i]);
-      if (residual_) {
+      if (fusion.residual) {
         float residual[V];
         residual_.read(tile, offset, residual);
 #pragma unroll
         for (int i = 0; i < V; ++i) z[i] += residual[i];
       }
-      through_activation(args_.activation, z, g);
+      through_activation(fusion.activation, z, g);
     }
   }
 
-  __device__ void write_frozen(int64_t offset, const float (&g)[V]) const {
+  __device__ void write_frozen(Fusion fusion, int64_t offset, const float (&g)[V]) const {
     float dx[V];
 #pragma unroll
     for (int i = 0; i < V; ++i) dx[i] = affine_.gain(i) * g[i];
-    write(offset, dx, g);
+    write(fusion, offset, dx, g);
   }
 
-  __device__ void write(int64_t offset, const float (&dx)[V], const float (&g)[V]) const {
+  __device__ void write(Fusion fusion, int64_t offset, const float (&dx)[V], const float (&g)[V]) const {
     if (args_.dx) store(static_cast<X*>(args_.dx) + offset, dx);
-    if (args_.dresidual) store(static_cast<Y*>(args_.dresidual) + offset, g);
+    if ((fusion.gate || fusion.residual) && args_.dresidual) store(static_cast<Y*>(args_.dresidual) + offset, g);
   }
 
   const Args& args_;

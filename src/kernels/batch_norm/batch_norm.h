@@ -20,6 +20,7 @@ struct Common {
   DType x_dtype, y_dtype;
   Activation activation;
   float epsilon;
+  float inverse_count;  // Of the values behind a channel's statistics, on all devices.
   const void* x;
   Parameter scale, bias;
   const void* residual;
@@ -37,21 +38,12 @@ struct BackwardArgs : Common {
   const void* dy;
   const float* dmean;  // The gradients of the returned moments.
   const float* dvar;
-  float count;    // The values behind a channel's statistics, on all devices.
   bool frozen;    // The statistics do not depend on x. Then the reducing pass also writes dx.
   float* dscale;  // Written, unless the launch only applies. Then they are read.
   float* dbias;
   void* dx;
   void* dresidual;
 };
-
-#ifndef DEPTH_F
-#define DEPTH_F 8
-#define DEPTH_B 4
-#endif
-// Tiles in flight. A multiprocessor needs some tens of kilobytes on their way to hide DRAM's latency.
-constexpr int forward_depth(int pack) { return pack == 1 ? 16 : DEPTH_F; }
-constexpr int backward_depth(int pack) { return pack == 1 ? 16 : DEPTH_B; }
 
 constexpr int64_t gate_bytes(const slab::Shape& shape) {
   return (shape.outer * shape.channels * shape.inner + 7) / 8;

@@ -3,6 +3,7 @@
 #include <initializer_list>
 
 #include "kernels/batch_norm/batch_norm.h"
+#include "kernels/slab/planner.h"
 
 namespace jax_norm::batch_norm {
 namespace {
@@ -19,7 +20,8 @@ slab::Problem describe_x(const Common& args, std::initializer_list<const void*> 
           .element_bytes = std::min(x_bytes, y_bytes),
           .kept_bytes = slab::slot_bytes(pack * x_bytes),
           .late_bytes = 0,
-          .written_bytes = 0};
+          .written_bytes = 0,
+.has_residual = args.residual || args.gate};
 }
 
 }  // namespace
@@ -29,7 +31,6 @@ slab::Problem describe(const ForwardArgs& args) {
   const int y_bytes = problem.pack * size_of(args.y_dtype);
   if (args.residual) problem.late_bytes = slab::slot_bytes(y_bytes);
   problem.written_bytes = y_bytes;
-  problem.depth = forward_depth(problem.pack);
   return problem;
 }
 
@@ -38,7 +39,6 @@ slab::Problem describe(const BackwardArgs& args) {
   const int y_bytes = problem.pack * size_of(args.y_dtype);
   problem.kept_bytes += slab::slot_bytes(y_bytes);
   if (args.residual) problem.kept_bytes += slab::slot_bytes(y_bytes);
-  problem.depth = backward_depth(problem.pack);
   if (args.gate) problem.kept_bytes += slab::slot_bytes(1);
   problem.written_bytes = problem.pack * size_of(args.x_dtype) + (args.dresidual ? y_bytes : 0);
   return problem;

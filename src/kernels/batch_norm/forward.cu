@@ -15,17 +15,31 @@ class Forward : public Variant {
  public:
   using Args = ForwardArgs;
   using Reducer = Moments;
-  static constexpr int kDepth = forward_depth(V);
 
   float2 partials[Variant::kChannels] = {};
 
   __device__ Forward(const Args& args, const slab::Plan& plan, int)
       : args_(args), plan_(plan), x_(args.x, 0), residual_(args.residual, 0) {}
 
-  __device__ void fetch(SharedAddress tile, int64_t offset, uint64_t policy) const { x_.fetch(tile, offset, policy); }
+  __device__ Fusion fusion() const {
+    return {args_.activation, args_.residual != nullptr, args_.gate != nullptr};
+  }
 
-  __device__ void fetch_late(SharedAddress tile, int64_t offset, uint64_t policy) const {
-    if (residual_) residual_.fetch(tile, offset, policy);
+  template <class Loop>
+  __device__ void specialize_first(Loop loop) const {
+    loop(Fusion{});
+  }
+
+  template <class Loop>
+  __device__ void specialize_second(Loop loop) const {
+    using enum Activation;
+    specialize<Fusion{kNone}, Fusion{kRelu}, Fusion{kSilu}, Fusion{kRelu, true, true}>(fusion(), loop);
+  }
+
+  __device__ void fetch(Fusion, SharedAddress tile, int64_t offset, CachePolicy policy) const { x_.fetch(tile, offset, policy); }
+
+  __device__ void fetch_late(Fusion fusion, SharedAddress tile, int64_t offset, CachePolicy policy) const {
+    if (fusion.residual) residual_.fetch(tile, offset, policy);
   }
 
   __device__ void prefetch_to_l2(int64_t offset) const { x_.prefetch_to_l2(offset); }
@@ -38,7 +52,7 @@ class Forward : public Variant {
   template <class Channels>
   __device__ void begin(const Channels&) {}
 
-  __device__ void accumulate(SharedAddress tile, int64_t offset, int tiles_before) {
+  __device__ void accumulate(Fusion, SharedAddress tile, int64_t offset, int tiles_before) {
     float x[V];
     x_.read(tile, offset, x);
     Moments::add(partials, x, tiles_before);
@@ -46,7 +60,7 @@ class Forward : public Variant {
 
   __device__ void set_totals(float2 totals) {
     owned_.mean = totals.x;
-    owned_.var = totals.y / static_cast<float>(args_.shape.outer * args_.shape.inner);
+    owned_.var = totals.y * args_.inverse_count;
   }
 
   __device__ void store_totals(int64_t index) const {
@@ -59,20 +73,20 @@ class Forward : public Variant {
     affine_.receive(args_, owned_, channels);
   }
 
-  __device__ void apply(SharedAddress tile, SharedAddress late_tile, int64_t offset,
+  __device__ void apply(Fusion fusion, SharedAddress tile, SharedAddress late_tile, int64_t offset,
                         unsigned busy_lanes) const {
     float z[V];
     x_.read(tile, offset, z);
 #pragma unroll
     for (int i = 0; i < V; ++i) z[i] = affine_.apply(i, affine_.center(i, z[i]));
-    if (residual_) {
+    if (fusion.residual) {
       float residual[V];
       residual_.read(late_tile, offset, residual);
 #pragma unroll
       for (int i = 0; i < V; ++i) z[i] += residual[i];
-      if (args_.gate) store_gate(relu_gate(z), offset, busy_lanes);
+      if (fusion.gate) store_gate(relu_gate(z), offset, busy_lanes);
     }
-    activate(args_.activation, z);
+    activate(fusion.activation, z);
     store(static_cast<Y*>(args_.y) + offset, z);
   }
 

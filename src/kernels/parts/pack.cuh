@@ -65,10 +65,9 @@ __device__ void store(T* to, const float (&values)[V]) {
         pack.words[i] = __float_as_uint(values[i]);
       }
     }
-#if STORE_CS
-    if constexpr (sizeof(pack) == 16) __stcs((uint4*)to, (uint4&)pack); else
-#endif
-    *reinterpret_cast<Pack<T, V>*>(to) = pack;
+    // As streaming data, so that it does not push what the second pass still needs out of L2.
+    using Bits = std::conditional_t<sizeof(pack) == 16, uint4, uint2>;
+    __stcs(reinterpret_cast<Bits*>(to), reinterpret_cast<const Bits&>(pack));
   }
 }
 

@@ -64,54 +64,15 @@ __device__ inline void operator+=(float2& a, float2 b) {
   a.y += b.y;
 }
 
-// Reads a warp as rows of `width` lanes and merges each column into the first row. Lanes past the
-// last whole row must hold empty partials.
-template <class Reducer, int V>
-__device__ void merge_warp_rows(float2 (&partials)[V], int width, float count, float warp_count) {
-  const int lane = threadIdx.x % 32;
-  float origins[V];
-#pragma unroll
-  for (int i = 0; i < V; ++i) {
-    origins[i] = __shfl_sync(kWholeWarp, partials[i].x, lane % width);
-    partials[i] = Reducer::to_sum(partials[i], count, origins[i]);
-  }
+// Reads a warp as rows of `width` lanes, and sums each column into the first row.
+__device__ inline float2 sum_warp_rows(float2 sum, int width) {
+#pragma unroll 1
   for (int distance = width; distance < 32; distance *= 2) {
-#pragma unroll
-    for (int i = 0; i < V; ++i) {
-      const float2 other = {__shfl_down_sync(kWholeWarp, partials[i].x, distance),
-                            __shfl_down_sync(kWholeWarp, partials[i].y, distance)};
-      if (lane + distance < 32) partials[i] += other;
-    }
+    const float2 other = {__shfl_down_sync(kWholeWarp, sum.x, distance),
+                          __shfl_down_sync(kWholeWarp, sum.y, distance)};
+    if (threadIdx.x % 32 + distance < 32) sum += other;
   }
-#pragma unroll
-  for (int i = 0; i < V; ++i) partials[i] = Reducer::from_sum(partials[i], warp_count, origins[i]);
-}
-
-// Merges partial_at(0) ... partial_at(parts - 1) in each aligned group of `crew` lanes, a power of
-// two. The whole warp calls it, and every lane gets its group's result.
-template <class Reducer, class PartialAt, class CountAt>
-__device__ float2 merge_list(int parts, int crew, float count, PartialAt partial_at,
-                             CountAt count_at) {
-  constexpr int kBatch = 6;  // Loads in flight: the list may be in global memory.
-  const float origin = parts > 0 ? partial_at(0).x : 0.0f;
-  float2 sum = {};
-  for (int first = threadIdx.x & (crew - 1); first < parts; first += kBatch * crew) {
-    float2 batch[kBatch];
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      if (first + i * crew < parts) batch[i] = partial_at(first + i * crew);
-    }
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int part = first + i * crew;
-      if (part < parts) sum += Reducer::to_sum(batch[i], count_at(part), origin);
-    }
-  }
-  for (int distance = 1; distance < crew; distance *= 2) {
-    sum += {__shfl_xor_sync(kWholeWarp, sum.x, distance),
-            __shfl_xor_sync(kWholeWarp, sum.y, distance)};
-  }
-  return Reducer::from_sum(sum, count, origin);
+  return sum;
 }
 
 }  // namespace jax_norm

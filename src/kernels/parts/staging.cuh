@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "kernels/parts/cache.cuh"
 #include "kernels/parts/pack.cuh"
 
 namespace jax_norm {
@@ -40,17 +41,13 @@ class Staged {
       : array_(static_cast<const T*>(array)),
         slot_(bytes_before * blockDim.x + kSlotBytes * threadIdx.x) {}
 
-  __device__ explicit operator bool() const { return array_ != nullptr; }
-
-  __device__ void fetch(SharedAddress tile, int64_t offset, uint64_t policy) const {
+  __device__ void fetch(SharedAddress tile, int64_t offset, CachePolicy policy) const {
     const SharedAddress to = tile + slot_;
     const auto* from = reinterpret_cast<const char*>(array_ + offset);
     if constexpr (kBytes == 16) {
-#if HINTS
-      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "l"(policy) : "memory");
-#else
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
-#endif
+      // The mask changes no address. It stops ptxas 13.0 from folding a uniform register into this
+      // one, which together with a cache hint makes an illegal instruction.
+      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to & ~15u), "l"(from), "l"(policy) : "memory");
     } else if constexpr (kBytes >= 4) {
       asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(kBytes)
                    : "memory");

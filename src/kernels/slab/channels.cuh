@@ -2,104 +2,134 @@
 #pragma once
 
 #include "kernels/parts/reduce.cuh"
+#include "kernels/slab/mailbox.cuh"
 #include "kernels/slab/walk.cuh"
 
 namespace jax_norm::slab {
 
-// Each channel of a slab has a crew of adjacent threads that merge its partials, and the first of
-// them owns it: it reads the channel's parameters, and writes its statistics.
+// The i-th warp from the last merges the i-th channel of every pack, while the first is free to tend
+// the grid's barrier. The threads of a merging warp's first row own its channels: they read the
+// parameters, and write the statistics.
 template <class Op>
 class Channels {
   using Reducer = typename Op::Reducer;
   static constexpr int V = Op::kChannels;
   static constexpr int kValuesPerPosition = Op::kPack / V;
+  static constexpr int kLinesAtOnce = 17;  // One trip to L2 for 68 members, in rows of 8 lanes.
 
  public:
-  __device__ Channels(const Plan& plan, const Walk& walk, int member, char* scratch)
-      : plan_(plan),
-        walk_(walk),
-        member_(member),
-        channel_(threadIdx.x / plan.crew),
-        scratch_(scratch) {}
+  __device__ Channels(const Plan& plan, const Walk& walk, char* shared, void* workspace)
+      : plan_(plan), walk_(walk), role_(plan.warps - 1 - warp()), channel_(walk.lane * V + role_), shared_(shared), workspace_(workspace) {}
 
-  __device__ bool is_owner() const { return in_crew() && (threadIdx.x & (plan_.crew - 1)) == 0; }
+  __device__ bool merges() const { return role_ < V; }
+  __device__ bool in_first_row() const { return merges() && walk_.row_in_warp == 0; }
+  __device__ bool is_owner() const { return in_first_row() && channel_ < walk_.channels; }
 
   // Of the owned channel, in a (samples, channels) array.
   __device__ int64_t index() const {
     return walk_.sample * plan_.shape.channels + walk_.slab_channel + channel_;
   }
 
-  // From every thread's partials to the block's, for the crew's channel.
-  __device__ float2 merge_block(float2 (&partials)[V]) const {
-    const int warp = threadIdx.x / 32;
-    const int first_warp = member_ * plan_.warps;
-    const int rows = plan_.warp_rows;
-    const float warp_count = count(first_warp + warp, rows);
-    const bool in_first_row = threadIdx.x % 32 < plan_.lanes;
-    auto* by_warp = reinterpret_cast<float2*>(scratch_);
-    float2* mine = by_warp + warp * plan_.slab_channels;
-
-    const float own_count = static_cast<float>(walk_.tiles) * kValuesPerPosition;
-    merge_warp_rows<Reducer>(partials, plan_.lanes, own_count, warp_count);
-    __syncthreads();
+  // From every thread's partials to the block's, in the owners. It overwrites the ring.
+  __device__ float2 merge_block(const float2 (&partials)[V]) const {
+    auto* by_warp = reinterpret_cast<float2*>(shared_ + plan_.ring_start) + threadIdx.x % 32;
+    if (plan_.pinned < plan_.tiles) __syncthreads();
 #pragma unroll
-    for (int i = 0; i < V; ++i) {
-      if (in_first_row) mine[walk_.lane * V + i] = partials[i];
-    }
+    for (int i = 0; i < V; ++i) by_warp[(warp() * V + i) * 32] = partials[i];
     __syncthreads();
-    return merge_list<Reducer>(
-        in_crew() ? plan_.warps : 0, plan_.crew, count(member_, plan_.warps * rows),
-        [&](int w) { return by_warp[w * plan_.slab_channels + channel_]; },
-        [&](int w) { return count(first_warp + w, rows); });
-  }
+    if (!merges()) return {};
 
-  // `by_member` is the team's part of the workspace.
-  __device__ void post(float2* by_member, float2 partial) const {
-    if (is_owner()) by_member[member_ * plan_.slab_channels + channel_] = partial;
-  }
-
-  __device__ float2 merge_team(const float2* by_member) const {
     const int rows = plan_.warps * plan_.warp_rows;
-    return merge_list<Reducer>(
-        in_crew() ? plan_.team : 0, plan_.crew, count(0, plan_.team * rows),
-        [&](int m) { return __ldcg(by_member + m * plan_.slab_channels + channel_); },
-        [&](int m) { return count(m, rows); });
+    const int first_row = walk_.member * rows + walk_.row_in_warp;
+    const float fewer = count(plan_.extra_rows, 1), more = fewer + kValuesPerPosition;
+    const float2* column = by_warp + role_ * 32;
+    const float origin = __shfl_sync(kWholeWarp, column->x, walk_.lane);
+    float2 sum = {};
+    for (int first = 0; first < plan_.warps; first += kMinWarps) {
+#pragma unroll
+      for (int w = first; w < first + kMinWarps; ++w) {
+        const bool has_more = first_row + w * plan_.warp_rows < plan_.extra_rows;
+        sum += Reducer::to_sum(column[w * V * 32], has_more ? more : fewer, origin);
+      }
+    }
+    return finish(sum, count(walk_.member * rows, rows), origin);
+  }
+
+  __device__ void post(int round, float2 partial) const {
+    if (in_first_row()) mailbox(round).post(walk_.member, walk_.lane, partial);
+  }
+
+  // From the partials that the team's blocks post to the slab's, in the owners.
+  __device__ float2 merge_team(int round) const {
+    if (!merges()) return {};
+    const int rows = plan_.warps * plan_.warp_rows;
+    const bool is_idle = walk_.row_in_warp >= plan_.warp_rows;
+    const int members_after = plan_.team - 1 - walk_.row_in_warp;
+    const int lines = is_idle || members_after < 0 ? 0 : plan_.by_warp_rows.quotient(members_after) + 1;
+    float origin = 0;
+    float2 sum = {};
+#pragma unroll 1
+    for (int line = 0; line < plan_.lines; line += kLinesAtOnce) {
+      float2 partials[kLinesAtOnce];
+      mailbox(round).collect(line, lines - line, partials);
+      if (line == 0) origin = __shfl_sync(kWholeWarp, partials[0].x, walk_.lane);
+#pragma unroll
+      for (int i = 0; i < kLinesAtOnce; ++i) {
+        if (i % 3 == 0 && line + i >= plan_.lines) break;
+        const float member = fmaf(i, plan_.warp_rows, line * plan_.warp_rows + walk_.row_in_warp);
+        const float is_member = __saturatef(plan_.team - member);
+        sum += Reducer::to_sum(partials[i], is_member * count(member * rows, rows), origin);
+      }
+    }
+    return finish(sum, count(0, plan_.team * rows), origin);
   }
 
   // Gives each thread, for each channel of its pack, the values that the channel's owner holds.
-  template <int K>
-  __device__ void spread(const float (&owned)[K], float (&values)[K][V]) const {
-    auto* table = reinterpret_cast<float*>(scratch_);
-    __syncthreads();
+  // Each call in a round takes a table of its own, so that one barrier is enough.
+  template <int kTable>
+  __device__ void spread(const float (&owned)[kTableRows], float (&values)[kTableRows][V]) const {
+    static_assert(kTable < kTables);
+    struct alignas(V == 1 ? 4 : 16) Entry {
+      float values[V];
+    };
+    Entry* table = reinterpret_cast<Entry*>(shared_) + kTable * kTableRows * 32 + walk_.lane;
 #pragma unroll
-    for (int k = 0; k < K; ++k) {
-      if (is_owner()) table[k * plan_.slab_channels + channel_] = owned[k];
+    for (int k = 0; k < kTableRows; ++k) {
+      if (in_first_row()) table[k * 32].values[role_] = owned[k];
     }
     __syncthreads();
 #pragma unroll
-    for (int k = 0; k < K; ++k) {
-      struct alignas(V == 1 ? 4 : 16) Row {
-        float values[V];
-      };
-      const Row row = reinterpret_cast<const Row*>(table + k * plan_.slab_channels)[walk_.lane];
+    for (int k = 0; k < kTableRows; ++k) {
+      const Entry entry = table[k * 32];
 #pragma unroll
-      for (int i = 0; i < V; ++i) values[k][i] = row.values[i];
+      for (int i = 0; i < V; ++i) values[k][i] = entry.values[i];
     }
   }
 
  private:
-  __device__ bool in_crew() const { return channel_ < walk_.channels; }
+  __device__ static int warp() { return threadIdx.x / 32; }
 
-  // The values of one channel that the team's `index`-th run of `rows` rows sees.
-  __device__ float count(int index, int rows) const {
-    return positions_of(plan_, index * rows, rows) * kValuesPerPosition;
+  __device__ Mailbox mailbox(int round) const {
+    return {plan_, workspace_, walk_.team * V + role_, plan_.teams * V, round};
+  }
+
+  // The values of one channel that `rows` adjacent rows of the team see, from row `first` on.
+  __device__ float count(float first, float rows) const {
+    const float extra = fminf(fmaxf(plan_.extra_rows - first, 0.0f), rows);
+    return fmaf(plan_.whole_tiles, rows, extra) * kValuesPerPosition;
+  }
+
+  __device__ float2 finish(float2 sum, float count, float origin) const {
+    if (walk_.row_in_warp >= plan_.warp_rows) sum = {};
+    return Reducer::from_sum(sum_warp_rows(sum, plan_.lanes), count, origin);
   }
 
   const Plan& plan_;
   const Walk& walk_;
-  int member_;
+  int role_;
   int channel_;
-  char* scratch_;
+  char* shared_;
+  void* workspace_;
 };
 
 }  // namespace jax_norm::slab

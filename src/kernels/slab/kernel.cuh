@@ -1,7 +1,8 @@
 // The one kernel behind every stage of every slab norm, in both directions.
 //
 // An Op supplies the arithmetic. Each thread builds one for each slab, and it has:
-//   a Variant as its base, Args, Reducer, kDepth, partials
+//   a Variant as its base, Args, Reducer, partials
+//   fusion, specialize_first, specialize_second   what is fused, as a value and for each pass's loop
 //   fetch, fetch_late, prefetch_to_l2   start copies of the inputs
 //   load_channel                        the owner reads its channel's parameters
 //   begin, accumulate                   the first pass
@@ -19,58 +20,60 @@ namespace jax_norm::slab {
 template <class Op>
 __global__ void __launch_bounds__(kMaxWarps * 32, 1)
     kernel(const __grid_constant__ typename Op::Args args, const __grid_constant__ Plan plan,
-           float2* workspace) {
+           void* workspace) {
   extern __shared__ __align__(16) char shared[];
   const bool reduces = plan.stage == Stage::kFused || plan.stage == Stage::kReduce;
   const bool applies = plan.stage == Stage::kFused || plan.stage == Stage::kApply;
-  // Neighbouring blocks take neighbouring slabs, which share DRAM pages.
-  const int team = blockIdx.x % plan.teams;
-  const int member = blockIdx.x / plan.teams;
+  const bool meets = plan.stage == Stage::kFused && plan.team > 1;
+  const auto grid = cooperative_groups::this_grid();
 
+  // The workspace arrives uninitialised. Each block marks its slots as old, by posting as in the
+  // rounds before the first, and nobody reads them until all have.
+  cooperative_groups::grid_group::arrival_token all_marked = {};
+  if (meets) {
+    const Walk walk(plan, 0);
+    const Channels<Op> channels(plan, walk, shared, workspace);
+    channels.post(-2, {});
+    channels.post(-1, {});
+    all_marked = grid.barrier_arrive();
+  }
+
+#pragma unroll 1
   for (int round = 0; round < plan.rounds; ++round) {
-    const unsigned slab = round * plan.teams + team;
-    const Walk walk(plan, slab, member);
-    const Channels<Op> channels(plan, walk, member, shared);
+    const Walk walk(plan, round);
+    const Channels<Op> channels(plan, walk, shared, workspace);
     Op op(args, plan, walk.sample);
     Passes<Op> passes(plan, walk, op, shared);
 
-    if (reduces) passes.start_first();
-    if (plan.stage == Stage::kApply) passes.start_second(false);
+    // Loads return in order, so these few go ahead of the tiles.
     if (channels.is_owner()) op.load_channel(channels.index());
+    if (reduces) passes.start_first();
+    if (plan.stage == Stage::kApply) passes.start_second();
     op.begin(channels);
 
     float2 totals = {};
     if (reduces) {
       passes.finish_first();
-      if (applies) passes.start_second(true);
-#if PREFETCH_AT == 0
-      if (round + 1 < plan.rounds) prefetch(plan, Walk(plan, slab + plan.teams, member), op);
-#endif
       totals = channels.merge_block(op.partials);
+      if (plan.team > 1) channels.post(round, totals);
     }
-
-    if (plan.team > 1 && plan.stage != Stage::kApply) {
-      // Rounds alternate between two halves: a block may post while others still read.
-      float2* by_member =
-          workspace + (round % 2 * plan.teams + team) * plan.team * plan.slab_channels;
-      if (reduces) channels.post(by_member, totals);
-      if (plan.stage == Stage::kReduce) return;
-#if PREFETCH_AT == 1
-      if (plan.stage == Stage::kFused) {
-        auto grid = cooperative_groups::this_grid();
-        auto token = grid.barrier_arrive();
-        if (round + 1 < plan.rounds) prefetch(plan, Walk(plan, slab + plan.teams, member), op);
-        grid.barrier_wait(std::move(token));
+    if (plan.stage == Stage::kFused) {
+      if (round + 1 < plan.rounds) prefetch(plan, Walk(plan, round + 1), op);
+      if (meets && round == 0) {
+        grid.barrier_wait(std::move(all_marked));
+      } else {
+        __syncthreads();  // Either way, the ring is free again.
       }
-#else
-      if (plan.stage == Stage::kFused) cooperative_groups::this_grid().sync();
-#endif
-      totals = channels.merge_team(by_member);
+      passes.start_second();
+    }
+    if (plan.team > 1 && plan.stage != Stage::kApply) {
+      if (plan.stage == Stage::kReduce) return;
+      totals = channels.merge_team(round);
     }
 
     if (plan.stage != Stage::kApply && channels.is_owner()) {
       op.set_totals(totals);
-      if (member == 0) op.store_totals(channels.index());
+      if (walk.member == 0) op.store_totals(channels.index());
     }
     if (applies) {
       op.prepare(channels);
@@ -97,7 +100,7 @@ cudaError_t launch(const typename Op::Args& args, const Launch& launch) {
   config.stream = launch.stream;
   config.attrs = &attribute;
   config.numAttrs = plan.cooperative() ? 1 : 0;
-  return cudaLaunchKernelEx(&config, kernel<Op>, args, plan, static_cast<float2*>(launch.workspace));
+  return cudaLaunchKernelEx(&config, kernel<Op>, args, plan, launch.workspace);
 }
 
 }  // namespace jax_norm::slab

@@ -1,22 +1,39 @@
-// Launch plans for norms that reduce over everything but a channel axis. No CUDA call is made here.
+// How a launch divides a norm that reduces over everything but a channel axis.
 //
 // A sample is an (outer, channels, inner) array. A *slab* is a few adjacent channels of one sample,
 // at every *position* (outer, inner). A *team* of blocks shares a slab: it reduces the slab, meets
-// at a barrier, and rewrites it. Teams work side by side, and take further slabs in *rounds*, so
-// that what is in work at one time can stay on chip between the two passes.
+// to merge its partial statistics, and rewrites it. Teams work side by side, and take further slabs
+// in *rounds*, so that what is in work at one time can stay on chip between the two passes.
 //
-// A block moves through its positions a *tile* at a time: one pack of elements for each thread.
+// A block moves through its positions a *tile* at a time: one *pack* of elements for each thread.
 // A warp is rows of `lanes` threads. The threads of a row share a position and differ in channel.
 #pragma once
 
+#include <compare>
 #include <cstdint>
 #include <optional>
-#include <vector>
+
+#include "kernels/parts/divisor.h"
 
 namespace jax_norm::slab {
 
-constexpr int kMaxWarps = 16;   // Leaves 128 registers a thread.
-constexpr int kMaxBlocks = 256;  // Of a launch with teams. Bounds the workspace on any device.
+constexpr int kMinWarps = 8;      // One to merge each channel of a pack.
+constexpr int kMaxWarps = 16;     // Leaves 128 registers a thread.
+constexpr int kMaxBlocks = 256;   // Of a launch whose teams merge. Bounds the workspace.
+constexpr int kPartialBytes = 8;  // Two floats.
+constexpr int kTables = 2;        // Of values that a channel's owner gives to all threads,
+constexpr int kTableRows = 3;     // and the values in each.
+
+// Two sets of mailbox slots, for any plan on any device.
+constexpr int kWorkspaceBytes = 2 * kMaxBlocks * kMinWarps * 32 * kPartialBytes;
+
+// Tiles in flight, a power of two. A multiprocessor needs about 32 KB on its way to hide DRAM.
+constexpr int depth_for(int pack) { return pack == 1 ? 16 : 4; }
+
+// Shared memory that one thread needs for a pack.
+constexpr int slot_bytes(int pack_bytes) { return pack_bytes < 4 ? 4 : pack_bytes; }
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 struct Shape {
   int64_t samples, outer, channels, inner;
@@ -24,7 +41,7 @@ struct Shape {
 };
 
 enum class Stage {
-  kFused,   // Reduce, grid barrier, apply.
+  kFused,   // Reduce, meet, apply.
   kReduce,  // Reduce. A team of several blocks leaves its partials in the workspace.
   kMerge,   // Merge those partials.
   kApply,   // Apply statistics that are given.
@@ -34,11 +51,11 @@ enum class Stage {
 struct Problem {
   Shape shape;
   int pack;           // Elements that a thread moves at once.
-  int depth;          // Tiles in flight: a power of two.
   int element_bytes;  // Of the narrowest activation-sized array.
   int kept_bytes;     // Shared memory a thread and tile, for the inputs that both passes read.
   int late_bytes;     // The same for the inputs that only the second pass reads.
   int written_bytes;  // Of output, a thread and tile.
+  bool has_residual;
   auto operator<=>(const Problem&) const = default;
 };
 
@@ -49,6 +66,13 @@ struct Device {
   auto operator<=>(const Device&) const = default;
 };
 
+// What the planner is free to choose.
+struct Choice {
+  int lanes;
+  int warps;
+  int team;
+};
+
 // A move by some number of positions.
 struct Step {
   int64_t offset;          // In elements.
@@ -57,36 +81,32 @@ struct Step {
   int64_t inner_to_wrap;   // From here on along that axis, it does pass the end.
 };
 
-struct Plan {
+// A choice, and all that follows from it.
+struct Plan : Choice {
   Shape shape;
   Stage stage;
   int pack;
   bool planar;  // A pack lies along the inner axis, in one channel, rather than across channels.
 
-  // The division of work.
-  int lanes;
-  int warps;
-  int team;
+  int slab_channels;
+  int slabs;
   int teams;
   int rounds;
-  int slab_channels;
-  int slabs_per_sample;
-  int slabs;
-  int crew;  // Threads that merge one channel's partials.
-
-  // The walk. Every thread has `whole_tiles`, and the team's first `extra_rows` rows one more.
   int warp_rows;
+  int lines;  // Of a mailbox.
+  Divisor by_lanes, by_warp_rows, by_teams, by_slabs_per_sample, by_inner_packs;
+
+  // Every thread has `whole_tiles`, and the team's first `extra_rows` rows have one more.
   int tiles;
   int whole_tiles;
   int extra_rows;
-  int64_t inner_packs;
   Step next_tile, last_tile;
+  int pinned;  // The first tiles, which stay in shared memory until the second pass.
+  int ahead;   // Tiles of the next round that start towards L2 while the team meets.
 
-  // Shared memory: scratch for merges, the late inputs' ring, their ring, and the pinned tiles.
-  int pinned;  // The first tiles, which stay until the second pass.
-  int ahead;   // Tiles of the next round to pull into L2 while waiting at the barrier.
+  // Shared memory holds the tables, the late inputs' ring, the pinned tiles, and the others' ring.
   int tile_bytes, late_tile_bytes;
-  int late_start, kept_start;
+  int late_start, pinned_start, ring_start, ring_last;
   int shared_bytes;
 
   int threads() const { return warps * 32; }
@@ -94,19 +114,8 @@ struct Plan {
   bool cooperative() const { return stage == Stage::kFused && team > 1; }
 };
 
-// 16 bytes of the widest array where sizes and addresses allow that, and one element otherwise.
-int choose_pack(const Shape& shape, int widest_element_bytes, bool aligned);
-
-// Shared memory that one thread needs for a pack.
-constexpr int slot_bytes(int pack_bytes) { return pack_bytes < 4 ? 4 : pack_bytes; }
-
-// Enough for any plan on any device.
-int64_t workspace_bytes(int64_t channels);
-
-// Nothing if the problem has more slabs than a grid has blocks, or the device is too small.
-std::optional<Plan> make_plan(const Problem& problem, const Device& device, Stage stage);
-
-struct Choice { int lanes, warps, team; };
-std::optional<Plan> lay_out(const Problem& problem, const Device& device, Stage stage, Choice);
+// Nothing, if the choice does not fit the device.
+std::optional<Plan> lay_out(const Problem& problem, const Device& device, Stage stage,
+                            Choice choice);
 
 }  // namespace jax_norm::slab

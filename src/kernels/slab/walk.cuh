@@ -1,23 +1,11 @@
 // Which elements a thread visits, and the two passes over them.
 #pragma once
 
+#include "kernels/parts/fusion.cuh"
 #include "kernels/parts/staging.cuh"
 #include "kernels/slab/plan.h"
 
 namespace jax_norm::slab {
-
-__device__ inline uint64_t l2_policy(bool again) {
-  uint64_t first = 0, keep = 0;
-#if HINTS
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
-#if HINTS == 2
-  asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(keep));
-#else
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(keep));
-#endif
-#endif
-  return again ? keep : first;
-}
 
 // A place in a slab, moved without division.
 struct Cursor {
@@ -39,37 +27,37 @@ struct Cursor {
   }
 };
 
-// The positions that `rows` adjacent rows of a team visit, from row `first` on.
-__device__ inline float positions_of(const Plan& plan, int first, int rows) {
-  return static_cast<float>(plan.whole_tiles) * rows + min(max(plan.extra_rows - first, 0), rows);
-}
-
 // One thread's share of one slab.
 struct Walk {
+  int team, member;
   int sample;
   int64_t slab_channel;  // The slab's first.
   int channels;          // Of the slab: fewer in a sample's last, and none past the last slab.
-  int lane;              // In the row.
-  int tiles;             // That hold a pack for this thread.
+  int row_in_warp;
+  int lane;   // In the row.
+  int tiles;  // That hold a pack for this thread.
   Cursor start;
 
-  __device__ Walk(const Plan& plan, unsigned slab, int member) {
+  __device__ Walk(const Plan& plan, int round) {
+    // Neighbouring blocks take neighbouring slabs, which share DRAM pages.
+    team = plan.by_teams.remainder(blockIdx.x);
+    member = plan.by_teams.quotient(blockIdx.x);
+    const int slab = round * plan.teams + team;
     const Shape& shape = plan.shape;
-    sample = slab / plan.slabs_per_sample;
-    slab_channel = int64_t{slab % plan.slabs_per_sample} * plan.slab_channels;
+    sample = plan.by_slabs_per_sample.quotient(slab);
+    slab_channel = int64_t{plan.by_slabs_per_sample.remainder(slab)} * plan.slab_channels;
     channels = slab < plan.slabs ? min(shape.channels - slab_channel, int64_t{plan.slab_channels}) : 0;
 
-    lane = threadIdx.x % 32 % plan.lanes;
-    const int row_in_warp = threadIdx.x % 32 / plan.lanes;
-    const unsigned row = (member * plan.warps + threadIdx.x / 32) * plan.warp_rows + row_in_warp;
+    row_in_warp = plan.by_lanes.quotient(threadIdx.x % 32);
+    lane = plan.by_lanes.remainder(threadIdx.x % 32);
+    const int row = (member * plan.warps + threadIdx.x / 32) * plan.warp_rows + row_in_warp;
     const int channel = plan.planar ? lane : lane * plan.pack;
     const bool idle = channel >= channels || row_in_warp >= plan.warp_rows;
     tiles = idle ? 0 : plan.whole_tiles + (row < plan.extra_rows);
 
-    const int64_t outer = row < plan.inner_packs ? 0 : row / static_cast<unsigned>(plan.inner_packs);
-    start.inner = row - outer * plan.inner_packs;
-    start.offset = ((sample * shape.outer + outer) * shape.channels + slab_channel + channel) * shape.inner +
-                   start.inner * plan.pack;
+    const int64_t outer = sample * shape.outer + plan.by_inner_packs.quotient(row);
+    start.inner = plan.by_inner_packs.remainder(row);
+    start.offset = (outer * shape.channels + slab_channel + channel) * shape.inner + start.inner * plan.pack;
   }
 };
 
@@ -86,8 +74,8 @@ __device__ void prefetch(const Plan& plan, const Walk& walk, const Op& op) {
 
 // Streams a walk's tiles through shared memory, forwards and then backwards.
 //
-// The first tiles are pinned, and the others pass through a ring. Going backwards, the second pass
-// finds the last tiles still in the ring, those before them in L2, and ends on the pinned ones.
+// The first tiles are pinned, and the others pass through a ring that follows them in memory. Going
+// backwards, the second pass finds the last tiles still in L2, and ends on the pinned ones.
 template <class Op>
 class Passes {
  public:
@@ -96,53 +84,63 @@ class Passes {
 
   __device__ void start_first() {
     fetching_ = walk_.start;
-#pragma unroll 1
-    for (int t = 0; t < kDepth; ++t) fetch_forwards(t);
+    fetch_tile_ = plan_.pinned_start;
+#pragma unroll 4
+    for (int t = 0; t < kDepth; ++t) fetch_forwards(op_.fusion(), t);
   }
 
   __device__ void finish_first() {
-    Cursor at = walk_.start;
+    op_.specialize_first([&](Fusion fusion) __attribute__((always_inline)) {
+      Cursor at = walk_.start;
+      int tile = plan_.pinned_start;
 #pragma unroll 1
-    for (int t = 0; t < plan_.tiles; ++t) {
-      await_copies<kDepth - 1>();
-      if (t < walk_.tiles) op_.accumulate(tile(t), at.offset, t);
-      at.advance<Op::kPlanar>(plan_.next_tile);
-      fetch_forwards(t + kDepth);
-    }
+      for (int t = 0; t < plan_.tiles; ++t) {
+        await_copies<kDepth - 1>();
+        if (t < walk_.tiles) op_.accumulate(fusion, shared_ + tile, at.offset, t);
+        at.advance<Op::kPlanar>(plan_.next_tile);
+        tile = after(tile);
+        fetch_forwards(fusion, t + kDepth);
+      }
+    });
   }
 
-  __device__ void start_second(bool after_first) {
+  __device__ void start_second() {
     fetching_ = end();
-#pragma unroll 1
-    for (int i = 1; i <= kDepth; ++i) fetch_backwards(plan_.tiles - i, after_first);
+    if (plan_.pinned == plan_.tiles && plan_.late_tile_bytes == 0) return;
+#pragma unroll 4
+    for (int i = 1; i <= kDepth; ++i) fetch_backwards(op_.fusion(), plan_.tiles - i);
   }
 
   __device__ void finish_second() {
-    Cursor at = end();
+    op_.specialize_second([&](Fusion fusion) __attribute__((always_inline)) {
+      Cursor at = end();
 #pragma unroll 1
-    for (int t = plan_.tiles - 1; t >= 0; --t) {
-      await_copies<kDepth - 1>();
-      const unsigned busy_lanes = __ballot_sync(0xffffffffu, t < walk_.tiles);
-      if (t < walk_.tiles) op_.apply(tile(t), late_tile(t), at.offset, busy_lanes);
-      at.retreat<Op::kPlanar>(plan_.next_tile);
-      fetch_backwards(t - kDepth, t - kDepth < plan_.pinned);
-    }
+      for (int t = plan_.tiles - 1; t >= 0; --t) {
+        await_copies<kDepth - 1>();
+        const unsigned busy_lanes = Op::kPack == 4 && fusion.gate ? __ballot_sync(0xffffffffu, t < walk_.tiles) : 0;
+        if (t < walk_.tiles) op_.apply(fusion, tile(t), late_tile(t), at.offset, busy_lanes);
+        at.retreat<Op::kPlanar>(plan_.next_tile);
+        fetch_backwards(fusion, t - kDepth);
+      }
+    });
   }
 
  private:
-  static constexpr int kDepth = Op::kDepth;
+  static constexpr int kDepth = depth_for(Op::kPack);
 
-  __device__ void fetch_forwards(int t) {
-    if (t < walk_.tiles) op_.fetch(tile(t), fetching_.offset, l2_policy(t >= plan_.pinned && t < plan_.tiles - kDepth));
+  __device__ void fetch_forwards(Fusion fusion, int t) {
+    const CachePolicy policy = t < plan_.pinned ? last_use() : later_use();
+    if (t < walk_.tiles) op_.fetch(fusion, shared_ + fetch_tile_, fetching_.offset, policy);
     commit_copies();
     fetching_.advance<Op::kPlanar>(plan_.next_tile);
+    fetch_tile_ = after(fetch_tile_);
   }
 
-  __device__ void fetch_backwards(int t, bool on_chip) {
-    if (t >= 0 && t < walk_.tiles) {
-      if (!on_chip) op_.fetch(tile(t), fetching_.offset, l2_policy(false));
-      op_.fetch_late(late_tile(t), fetching_.offset, l2_policy(false));
+  __device__ void fetch_backwards(Fusion fusion, int t) {
+    if (t >= plan_.pinned && t < walk_.tiles) {
+      op_.fetch(fusion, ring_tile(t), fetching_.offset, last_use());
     }
+    if (t >= 0 && t < walk_.tiles) op_.fetch_late(fusion, late_tile(t), fetching_.offset, last_use());
     commit_copies();
     fetching_.retreat<Op::kPlanar>(plan_.next_tile);
   }
@@ -153,15 +151,22 @@ class Passes {
     return cursor;
   }
 
-  __device__ int in_ring(int t) const { return t & (kDepth - 1); }
+  __device__ int after(int tile) const {
+    return tile == plan_.ring_last ? plan_.ring_start : tile + plan_.tile_bytes;
+  }
 
+  __device__ SharedAddress ring_tile(int t) const {
+    return shared_ + plan_.ring_start + ((t - plan_.pinned) & (kDepth - 1)) * plan_.tile_bytes;
+  }
+
+  // A pinned tile has a negative place in the ring.
   __device__ SharedAddress tile(int t) const {
-    const int place = t < plan_.pinned ? kDepth + t : in_ring(t);
-    return shared_ + plan_.kept_start + place * plan_.tile_bytes;
+    const int place = t - plan_.pinned;
+    return shared_ + plan_.ring_start + min(place, place & (kDepth - 1)) * plan_.tile_bytes;
   }
 
   __device__ SharedAddress late_tile(int t) const {
-    return shared_ + plan_.late_start + in_ring(t) * plan_.late_tile_bytes;
+    return shared_ + plan_.late_start + (t & (kDepth - 1)) * plan_.late_tile_bytes;
   }
 
   const Plan& plan_;
@@ -169,6 +174,7 @@ class Passes {
   Op& op_;
   SharedAddress shared_;
   Cursor fetching_;
+  int fetch_tile_;
 };
 
 }  // namespace jax_norm::slab

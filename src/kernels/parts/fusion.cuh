@@ -1,0 +1,27 @@
+// What a kernel does beside normalizing, and how its loops get that as a constant.
+#pragma once
+
+#include "kernels/types.h"
+
+namespace jax_norm {
+
+struct Fusion {
+  Activation activation = Activation::kNone;
+  bool residual = false;
+  bool gate = false;    // ReLU's signs are written or read as bits.
+  bool frozen = false;  // The statistics do not depend on x.
+};
+
+__device__ inline bool same(Fusion a, Fusion b) {
+  return a.activation == b.activation && a.residual == b.residual && a.gate == b.gate &&
+         a.frozen == b.frozen;
+}
+
+// Calls loop(fusion), which must be inlined. Each fusion in kCommon gets a copy without branches:
+// on data that is already on chip, the loops are bound by their instruction count.
+template <Fusion... kCommon, class Loop>
+__device__ __forceinline__ void specialize(Fusion fusion, Loop loop) {
+  if (!((same(fusion, kCommon) && (loop(kCommon), true)) || ...)) loop(fusion);
+}
+
+}  // namespace jax_norm

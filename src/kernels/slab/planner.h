@@ -1,0 +1,17 @@
+// Chooses a plan from a problem's sizes and a device's properties. No CUDA call is made here.
+#pragma once
+
+#include <optional>
+
+#include "kernels/slab/plan.h"
+
+namespace jax_norm::slab {
+
+// 16 bytes of the widest array where sizes and addresses allow that, and one element otherwise.
+int choose_pack(const Shape& shape, int widest_element_bytes, bool aligned);
+
+// The plan with the lowest estimated time. Equal arguments give equal plans. There is none only if
+// the problem has more slabs than a grid has blocks.
+std::optional<Plan> make_plan(const Problem& problem, const Device& device, Stage stage);
+
+}  // namespace jax_norm::slab

@@ -1,0 +1,102 @@
+"""Launch plans, for GPUs that need not be here."""
+
+import math
+
+import numpy as np
+import pytest
+
+from jax_norm import _native
+
+Stage = _native.Stage
+DEVICES = {  # Multiprocessors, shared memory a block, L2.
+    "A100": (108, 163 << 10, 40 << 20),
+    "A10": (72, 99 << 10, 6 << 20),
+    "H100": (132, 227 << 10, 50 << 20),
+    "B200": (148, 227 << 10, 126 << 20),
+    "slice": (14, 163 << 10, 5 << 20),
+    "future": (400, 227 << 10, 200 << 20),
+}
+
+
+def plan_for(shape, device="H100", stage=Stage.FUSED, size=2, kept=1, late=0):
+    """Returns the pack too. `kept` and `late` count input arrays."""
+    pack = _native.choose_pack(_native.Shape(*shape), size, aligned=True)
+    slot = max(4, pack * size)
+    problem = _native.Problem(
+        _native.Shape(*shape), pack, size, kept * slot, late * slot, pack * size, late > 0
+    )
+    return _native.make_plan(problem, _native.Device(*DEVICES[device]), stage), pack
+
+
+def random_shape(rng):
+    while True:
+        sizes = [int(2 ** rng.uniform(0, top)) for top in (8, 26, 18, 20)]
+        sizes[0], sizes[3] = rng.choice([1, sizes[0]]), rng.choice([1, sizes[3], 8 * sizes[3]])
+        sizes[2] *= rng.choice([1, 8])
+        if math.prod(map(int, sizes)) < 2**35:
+            return tuple(map(int, sizes))
+
+
+@pytest.mark.parametrize("stage", list(Stage))
+@pytest.mark.parametrize("device", DEVICES)
+def test_plans_cover_the_array_and_fit_the_device(device, stage):
+    multiprocessors, shared_bytes, _ = DEVICES[device]
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        samples, outer, channels, inner = shape = random_shape(rng)
+        kept, late = [(1, 0), (1, 1), (2, 0), (3, 0)][rng.integers(4)]
+        plan, pack = plan_for(shape, device, stage, int(rng.choice([2, 4])), kept, late)
+
+        slabs = samples * math.ceil(channels / plan.slab_channels)
+        assert plan.teams * (plan.rounds - 1) < slabs <= plan.teams * plan.rounds, shape
+        rows = plan.team * plan.warps * (32 // plan.lanes)
+        positions = outer * inner // pack if inner > 1 else outer
+        assert rows * (plan.tiles - 1) < positions <= rows * plan.tiles, shape
+
+        assert plan.shared_bytes <= shared_bytes and plan.blocks < 2**31, shape
+        assert plan.cooperative == (stage == Stage.FUSED and plan.team > 1), shape
+        if plan.cooperative:
+            assert plan.blocks <= multiprocessors, shape
+        if plan.team > 1 and stage != Stage.APPLY:
+            lines = math.ceil(plan.team / (32 // plan.lanes))
+            boxes = plan.teams * plan.slab_channels // plan.lanes
+            assert 2 * boxes * lines * 32 * 8 <= _native.SLAB_WORKSPACE_BYTES, shape
+
+
+@pytest.mark.parametrize("device", ["A100", "H100", "B200"])
+@pytest.mark.parametrize("shape", [(1, 10**6, 8, 1), (1, 50_000, 384, 1), (1, 4, 3, 2**20)], ids=str)
+def test_large_arrays_fill_the_device(device, shape):
+    assert plan_for(shape, device)[0].blocks >= 0.85 * DEVICES[device][0]
+
+
+def test_what_fits_on_chip_stays_there():
+    plan, _ = plan_for((1, 20_000, 320, 1))
+    assert plan.rounds == 1 and plan.pinned == plan.tiles
+
+
+def test_many_channels_go_through_in_rounds():
+    plan, _ = plan_for((1, 96, 200, 4096), size=4, kept=2)
+    assert plan.rounds > 1 and plan.pinned > 0.5 * plan.tiles
+
+
+def test_small_arrays_need_no_team():
+    assert plan_for((1, 64, 1024, 1))[0].team == 1
+
+
+def test_more_slabs_than_a_grid_holds_have_no_plan():
+    assert plan_for((2**31, 2, 1, 1))[0] is None
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "aligned", "pack"),
+    [
+        ((1, 9, 64, 1), 2, True, 8),
+        ((1, 9, 12, 1), 4, True, 4),
+        ((1, 9, 12, 1), 2, True, 1),
+        ((1, 9, 3, 64), 2, True, 8),
+        ((1, 9, 64, 49), 2, True, 1),
+        ((1, 9, 64, 1), 2, False, 1),
+    ],
+)
+def test_packs(shape, size, aligned, pack):
+    assert _native.choose_pack(_native.Shape(*shape), size, aligned) == pack
