@@ -42,5 +42,10 @@ SUITE = [
     Case((8192, 2048), "float32"),
 ]
 
-# Tall and narrow. They are reported, but are not part of the geometric mean.
-NARROW = [Case((100_000, 32), "float32"), Case((1_000_000, 3), "float32")]
+# Narrow or odd. They are reported, but are not part of the geometric mean.
+AWKWARD = [
+    Case((100_000, 32), "float32"),
+    Case((1_000_000, 3), "float32"),
+    Case((50_000, 267), "bfloat16", relu=True),
+    Case((128, 512, 7, 7), "bfloat16", relu=True, channels_first=True),
+]

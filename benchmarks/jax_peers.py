@@ -47,14 +47,18 @@ def copy(nbytes: int) -> Workload:
 
 def _workload(case: Case, apply: Callable[..., Any], backward: bool) -> Workload:
     rng = np.random.default_rng(0)
-    scale, bias, mean, var = jax.device_put([*rng.uniform(0.5, 1.5, (4, case.shape[case.axis])).astype("f4")])
+    scale, bias, mean, var = jax.device_put(
+        [*rng.uniform(0.5, 1.5, (4, case.shape[case.axis])).astype("f4")]
+    )
     params, stats = {"scale": scale, "bias": bias - 1}, {"mean": mean, "var": var}
 
     def forward(stats: Any, params: Any, *arrays: jax.Array) -> Any:
         return apply({"params": params, "batch_stats": stats}, *arrays)
 
     def both(stats: Any, params: Any, dy: jax.Array, *arrays: jax.Array) -> Any:
-        y, pull_back, state = jax.vjp(functools.partial(forward, stats), params, *arrays, has_aux=True)
+        y, pull_back, state = jax.vjp(
+            functools.partial(forward, stats), params, *arrays, has_aux=True
+        )
         # In a model, other layers lie between the two directions.
         y, dy = jax.lax.optimization_barrier((y, dy))
         return y, state, pull_back(dy)

@@ -21,7 +21,9 @@ def draw_variables(model: nn.Module, images: jax.Array) -> Any:
 
     def draw(path: Any, like: jax.ShapeDtypeStruct) -> np.ndarray:
         if path[-1].key == "kernel":
-            return rng.standard_normal(like.shape, np.float32) / math.sqrt(math.prod(like.shape[:-1]))
+            return rng.standard_normal(like.shape, np.float32) / math.sqrt(
+                math.prod(like.shape[:-1])
+            )
         return np.full(like.shape, path[-1].key in ("scale", "var"), np.float32)
 
     shapes = jax.eval_shape(model.init, jax.random.key(0), images)
@@ -34,7 +36,9 @@ class Trainer:
             def loss_of(params: Any) -> Any:
                 given = variables | {"params": params}
                 logits, state = model.apply(given, images, mutable=["batch_stats"])
-                return -jnp.take_along_axis(nn.log_softmax(logits), labels[:, None], 1).mean(), state
+                return -jnp.take_along_axis(
+                    nn.log_softmax(logits), labels[:, None], 1
+                ).mean(), state
 
             (loss, state), grads = jax.value_and_grad(loss_of, has_aux=True)(variables["params"])
             params = jax.tree.map(lambda p, g: p - 0.01 * g, variables["params"], grads)

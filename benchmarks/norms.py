@@ -1,4 +1,4 @@
-"""Times single norms beside their peers and the memory floor. docs/performance.md has the method."""
+"""Times single norms beside their peers and the memory floor, as docs/performance.md says."""
 
 import argparse
 import importlib
@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Callable
 
 from benchmarks import jax_peers, timing
-from benchmarks.cases import NARROW, SUITE, Case
+from benchmarks.cases import AWKWARD, SUITE, Case
 
 Peer = Callable[[Case, bool], timing.Workload]
 
@@ -32,15 +32,17 @@ def main() -> None:
     parser.add_argument("--only", default="", help="run the cases whose names contain this")
     parser.add_argument("--no-torch", action="store_true", help="leave PyTorch out")
     arguments = parser.parse_args()
-    cases = [case for case in SUITE + NARROW if arguments.only in str(case)]
+    cases = [case for case in SUITE + AWKWARD if arguments.only in str(case)]
     if not cases:
-        parser.error(f"--only matches none of: {', '.join(map(str, SUITE + NARROW))}")
+        parser.error(f"--only matches none of: {', '.join(map(str, SUITE + AWKWARD))}")
 
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs room too.
     timing.require_gpu()
     peers = find_peers(not arguments.no_torch)
     bytes_a_microsecond = 2 * 2**30 / timing.kernel_time(jax_peers.copy(2**30))
-    print(f"Copy rate {bytes_a_microsecond / 1e6:.2f} TB/s. Microseconds, forward / with backward.\n")
+    print(
+        f"Copy rate {bytes_a_microsecond / 1e6:.2f} TB/s. Microseconds, forward / with backward.\n"
+    )
 
     print_row("case", "floor", *peers, "XLA / jax_norm")
     print_row(*["---"] * (len(peers) + 3))

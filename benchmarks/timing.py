@@ -59,7 +59,7 @@ def record(action: Callable[[], Any]) -> list[tuple[str, float]]:
 
 
 def kernel_time(workload: Workload, at_least: int = 20) -> float:
-    """Microseconds of GPU work in one call: the median over calls that rotate through the inputs."""
+    """Microseconds of GPU work in a call: the median of calls that rotate through the inputs."""
     sets = workload.input_sets
     calls = len(sets) * math.ceil(at_least / len(sets))
 

@@ -18,7 +18,9 @@ def compiled(case: Case, backward: bool) -> Workload:
 
 
 def _workload(case: Case, backward: bool, compiled: bool) -> Workload:
-    scale, bias, mean, var = (torch.rand(case.shape[case.axis], device="cuda") + 0.5 for _ in range(4))
+    scale, bias, mean, var = (
+        torch.rand(case.shape[case.axis], device="cuda") + 0.5 for _ in range(4)
+    )
     params = [p.requires_grad_(backward) for p in (scale, bias - 1)]
 
     def layer(scale: Any, bias: Any, x: Any, residual: Any = None) -> Any:

@@ -7,5 +7,8 @@ from jax_norm._core.moments import Moments
 
 __all__ = ["Moments", "batch_norm", "batch_norm_inference", "update_running_stats"]
 
+# Pickles name the public path, so that they outlive the private one.
+Moments.__module__ = __name__
+
 # At import, so that a program that was lowered in another process finds its custom calls.
 _extension.register()

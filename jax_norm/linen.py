@@ -54,19 +54,29 @@ class BatchNorm(nn.BatchNorm):
             y = super().__call__(x, use_running_average, mask=mask)
             return self._add_and_activate(y, residual)
 
-        frozen = nn.merge_param("use_running_average", self.use_running_average, use_running_average)
+        frozen = nn.merge_param(
+            "use_running_average", self.use_running_average, use_running_average
+        )
         axes = checks.axes("axis", self.axis, x.ndim)
         shape = tuple(x.shape[axis] for axis in axes)
         mean = self.variable("batch_stats", "mean", jnp.zeros, shape, jnp.float32)
         var = self.variable("batch_stats", "var", jnp.ones, shape, jnp.float32)
-        scale = self.param("scale", self.scale_init, shape, self.param_dtype) if self.use_scale else None
-        bias = self.param("bias", self.bias_init, shape, self.param_dtype) if self.use_bias else None
+        scale = (
+            self.param("scale", self.scale_init, shape, self.param_dtype)
+            if self.use_scale
+            else None
+        )
+        bias = (
+            self.param("bias", self.bias_init, shape, self.param_dtype) if self.use_bias else None
+        )
 
         dtype = canonicalize_dtype(x, scale, bias, residual, dtype=self.dtype)
         if not jnp.issubdtype(x.dtype, jnp.floating) or dtype == jnp.float64:
             x = x.astype(jnp.promote_types(dtype, jnp.float32))
         wide = jnp.promote_types(x.dtype, jnp.float32)
-        scale, bias = (p if p is None or p.dtype == x.dtype else p.astype(wide) for p in (scale, bias))
+        scale, bias = (
+            p if p is None or p.dtype == x.dtype else p.astype(wide) for p in (scale, bias)
+        )
         old = mean.value.astype(wide), var.value.astype(wide)
         options: dict[str, Any] = {
             "feature_axes": axes,

@@ -103,7 +103,9 @@ class Case:
         dx = g * self.spread(gain)
         if not self.frozen:
             outputs |= {"mean": mean, "var": var}
-            given_gradients |= {k: np.asarray(rng.normal(size=mean.shape), f32) for k in ("mean", "var")}
+            given_gradients |= {
+                k: np.asarray(rng.normal(size=mean.shape), f32) for k in ("mean", "var")
+            }
             dx = dx + weight * self.spread(dmean + given_gradients["mean"])
             dx = dx + weight * 2 * centered * self.spread(dvar + given_gradients["var"])
         gradients = dict(x=dx, scale=dscale, bias=dbias, residual=g, mean=dmean, var=dvar)
@@ -116,7 +118,7 @@ def pull_back(function, inputs, gradients):
 
 
 def assert_close(actual, expected, tolerance=1e-5, name="", least_size=1):
-    """Allows one rounding to actual's dtype, and `tolerance` of the array's size for the arithmetic."""
+    """Allows one rounding to actual's dtype, plus `tolerance` of the largest expected value."""
     if isinstance(expected, dict):
         assert actual.keys() == expected.keys()
         for key in expected:

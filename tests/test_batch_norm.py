@@ -21,7 +21,7 @@ def test_fusions(implementation, axis, activation, residual, frozen):
 
 @pytest.mark.parametrize("out_dtype", [f32, bf16, f16])
 @pytest.mark.parametrize("dtype", [f32, bf16, f16])
-@pytest.mark.parametrize("shape", [(150, 40), (7, 6, 32), (90, 7)], ids=str)
+@pytest.mark.parametrize("shape", [(150, 40), (7, 6, 32), (9, 5, 12), (90, 7)], ids=str)
 def test_dtypes(implementation, shape, dtype, out_dtype):
     case = Case(shape, (1,), dtype, "relu", True, parameter_dtype=dtype, out_dtype=out_dtype)
     check(case, implementation)
@@ -112,7 +112,9 @@ def test_running_statistics(unbiased):
     moments = jax_norm.batch_norm(x)[1]
 
     def update(momentum):
-        return jax_norm.update_running_stats(mean, var, moments, momentum=momentum, unbiased=unbiased)
+        return jax_norm.update_running_stats(
+            mean, var, moments, momentum=momentum, unbiased=unbiased
+        )
 
     for new_mean, new_var in (update(0.75), jax.jit(update)(0.75)):
         assert_close(new_mean, 0.75 * mean + 0.25 * x.mean(0))

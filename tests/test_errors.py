@@ -92,7 +92,7 @@ def test_traced_epsilon():
 
 
 def test_cuda_on_the_cpu():
-    with pytest.raises(ValueError, match="implementation='cuda' needs an NVIDIA GPU, .* cpu"):
+    with pytest.raises(ValueError, match=r"implementation='cuda' needs an NVIDIA GPU, .* cpu"):
         jax_norm.batch_norm(X, implementation="cuda")
 
 

@@ -61,7 +61,9 @@ def old_driver(monkeypatch):
     return "driver is insufficient.*Update the NVIDIA driver"
 
 
-@pytest.mark.parametrize("fault", [missing, newer_headers, other_architecture, old_chip, old_driver])
+@pytest.mark.parametrize(
+    "fault", [missing, newer_headers, other_architecture, old_chip, old_driver]
+)
 def test_warns_once_and_falls_back(monkeypatch, fault):
     message = fault(monkeypatch)
     with pytest.warns(RuntimeWarning, match=message) as caught:

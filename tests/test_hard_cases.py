@@ -110,7 +110,9 @@ def test_an_empty_batch_leaves_running_statistics(implementation):
 def test_biased_or_not(implementation, unbiased, expected):
     _, moments = jax_norm.batch_norm(jnp.array([[0.0], [2.0]]), implementation=implementation)
     old = jnp.zeros(1), jnp.full(1, 7.0)
-    assert jax_norm.update_running_stats(*old, moments, momentum=0, unbiased=unbiased)[1] == expected
+    assert (
+        jax_norm.update_running_stats(*old, moments, momentum=0, unbiased=unbiased)[1] == expected
+    )
 
 
 @pytest.mark.parametrize("dtype", [f32, bf16])
@@ -147,10 +149,13 @@ def test_tall(implementation, shape):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("axis", [-1, 1], ids=["last", "first"])
+@pytest.mark.xdist_group("huge")  # One at a time: each takes up to 35 GB.
+@layouts
 @pytest.mark.parametrize("batch", [70, 135], ids=["past-2^31", "past-2^32"])
 def test_huge(batch, axis):
     """Each sample is a small one repeated 1000 times, so float64 can check both of its ends."""
+    if jax.devices()[0].memory_stats()["bytes_limit"] < 50e9:
+        pytest.skip("needs a GPU with 80 GB")
     sample = (1000, 1000, 32) if axis == -1 else (32, 1000, 1000)
     piece = (1, 40, 25, 32) if axis == -1 else (1, 32, 40, 25)
     case = Case((batch, *piece[1:]), (axis,), f16, "relu")

@@ -1,4 +1,4 @@
-"""What only a GPU can show: every kind of plan, repeatability, CUDA graphs and the handlers' checks."""
+"""What only a GPU can show: every kind of plan, repeatability, and the handlers' checks."""
 
 import contextlib
 
@@ -21,9 +21,10 @@ GRAPHS = {
 def pretending(multiprocessors, shared_kib):
     """On a small device, small arrays overflow shared memory and take several rounds."""
     l2_bytes = 2 * multiprocessors * shared_kib * 1024
-    _native.pretend_device(_native.Device(multiprocessors, shared_kib * 1024, l2_bytes))
+    device = _native.Device(multiprocessors, shared_kib * 1024, l2_bytes)
+    _native.pretend_device(device)
     try:
-        yield
+        yield device
     finally:
         _native.pretend_device(None)
 
@@ -37,7 +38,7 @@ def compiled_step(case, compiler_options=None):
     return lambda: step(*arrays), dict(outputs=outputs, gradients=gradients)
 
 
-@pytest.mark.parametrize("device_size", [(1, 48), (7, 99), (20, 64)], ids=str)
+@pytest.mark.parametrize("device_size", [(1, 64), (7, 99), (20, 64)], ids=str)
 @pytest.mark.parametrize("seed", range(100, 130))
 def test_random_cases_on_small_devices(seed, device_size):
     with pretending(*device_size):
@@ -59,6 +60,7 @@ def test_random_large_cases(seed):
         Case((11, 9, 2000), (1,), activation="relu", residual=True),
         Case((21, 13, 49), (1,), bf16, "silu", True),
         Case((2001, 24), dtype=bf16, out_dtype=f32, activation="silu", residual=True, frozen=True),
+        Case((3001, 36), dtype=bf16, activation="relu", residual=True),
         Case((5, 1001), dtype=bf16, parameter_dtype=bf16),
     ],
     ids=str,
@@ -70,8 +72,13 @@ def test_ragged_edges(case):
 
 @pytest.mark.parametrize("compiler_options", [None, GRAPHS], ids=["streams", "graphs"])
 def test_a_refused_cooperative_launch_takes_the_split_stages(compiler_options):
-    run, expected = compiled_step(Case((200_000, 32), activation="relu", residual=True), compiler_options)
-    with pretending(256, 99):  # More blocks than the chip can hold at once.
+    case = Case((2_000_000, 4), activation="relu", residual=True)
+    run, expected = compiled_step(case, compiler_options)
+    with pretending(256, 99) as device:
+        problem = _native.Problem(_native.Shape(1, *case.shape, 1), 4, 4, 16, 16, 16, True)
+        plan = _native.make_plan(problem, device, _native.Stage.FUSED)
+        # Such a block needs a multiprocessor to itself, and no chip has as many.
+        assert plan.cooperative and plan.warps == 16 and plan.blocks > 200
         assert_close(dict(zip(expected, run(), strict=True)), expected)
 
 

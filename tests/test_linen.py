@@ -24,7 +24,9 @@ def train_step(call, variables, x):
 
     def loss(params, x):
         y, state = call(variables | {"params": params}, x)
-        return y.real.astype(f32).ravel()[::3].sum() + sum(map(jnp.sum, jax.tree.leaves(state))).real, (y, state)
+        return y.real.astype(f32).ravel()[::3].sum() + sum(
+            map(jnp.sum, jax.tree.leaves(state))
+        ).real, (y, state)
 
     return jax.jit(jax.grad(loss, (0, 1), has_aux=True))(variables.get("params", {}), x)
 
@@ -100,7 +102,9 @@ def test_other_input_dtypes(dtype):
 @pytest.mark.parametrize("activation", ["relu", "silu"])
 def test_activation_and_residual(implementation, activation, training):
     stock = nn.BatchNorm(not training, **RANDOM)
-    ours = jax_norm.linen.BatchNorm(not training, activation=activation, implementation=implementation)
+    ours = jax_norm.linen.BatchNorm(
+        not training, activation=activation, implementation=implementation
+    )
     variables = stock.init(jax.random.key(0), X)
 
     def by_hand(variables, x):

@@ -29,7 +29,9 @@ def test_grad_is_exactly_two_calls():
             {"dx", "dresidual", "dscale", "dbias"},
         ),
     ]
-    operations = {word for word in lower_for_cuda(step_of(CASE), CASE.draw()).split() if "hlo." in word}
+    operations = {
+        word for word in lower_for_cuda(step_of(CASE), CASE.draw()).split() if "hlo." in word
+    }
     assert {op for op in operations if op.startswith("stablehlo.")} == {
         "stablehlo.custom_call",
         "stablehlo.reshape",

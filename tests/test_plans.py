@@ -64,7 +64,9 @@ def test_plans_cover_the_array_and_fit_the_device(device, stage):
 
 
 @pytest.mark.parametrize("device", ["A100", "H100", "B200"])
-@pytest.mark.parametrize("shape", [(1, 10**6, 8, 1), (1, 50_000, 384, 1), (1, 4, 3, 2**20)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(1, 10**6, 8, 1), (1, 50_000, 384, 1), (1, 4, 3, 2**20)], ids=str
+)
 def test_large_arrays_fill_the_device(device, shape):
     assert plan_for(shape, device)[0].blocks >= 0.85 * DEVICES[device][0]
 
@@ -92,7 +94,8 @@ def test_more_slabs_than_a_grid_holds_have_no_plan():
     [
         ((1, 9, 64, 1), 2, True, 8),
         ((1, 9, 12, 1), 4, True, 4),
-        ((1, 9, 12, 1), 2, True, 1),
+        ((1, 9, 12, 1), 2, True, 4),
+        ((1, 9, 10, 1), 2, True, 1),
         ((1, 9, 3, 64), 2, True, 8),
         ((1, 9, 64, 49), 2, True, 1),
         ((1, 9, 64, 1), 2, False, 1),

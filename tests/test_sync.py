@@ -60,7 +60,7 @@ def split(arrays, count, share=1):
 
 
 def check_synced(case, implementation, mapper, groups, grad_inside, inputs=None, **more):
-    """Each group normalizes a batch of its own. Every device has its share of the moments' gradient."""
+    """Each group has a batch of its own, and each device a share of the moments' gradient."""
     count, size = np.size(groups), len(groups[0])
     order = np.argsort(np.ravel(groups))
 

@@ -46,7 +46,9 @@ def jvp(norm, inputs):
 
 
 def jvp_of_one_input(norm, inputs):
-    return jax.jvp(lambda bias: norm(inputs | {"bias": bias}), (inputs["bias"],), (inputs["scale"],))
+    return jax.jvp(
+        lambda bias: norm(inputs | {"bias": bias}), (inputs["bias"],), (inputs["scale"],)
+    )
 
 
 def linearize(norm, inputs):

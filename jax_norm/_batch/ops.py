@@ -134,7 +134,9 @@ class _Request:
         residual = present.pop("residual", None)
         return cls(
             array,
-            None if residual is None else checks.float_array("residual", residual, array.shape, "x"),
+            None
+            if residual is None
+            else checks.float_array("residual", residual, array.shape, "x"),
             {name: checks.parameter(name, value, shape, array) for name, value in present.items()},
             axes,
             activation,
@@ -204,7 +206,9 @@ class _Request:
         options = reference.Options(self.epsilon, self.activation, dtype, frozen="mean" in inputs)
         results = stages.batch_norm(inputs, options, sync, self.implementation == "cuda")
         y = results.pop("y").reshape(self.x.shape).astype(self.dtype)
-        return {"y": y} | {name: array.reshape(self.feature_shape) for name, array in results.items()}
+        return {"y": y} | {
+            name: array.reshape(self.feature_shape) for name, array in results.items()
+        }
 
     def run_plain(self, x: jax.Array, **moments: jax.Array) -> jax.Array:
         spread = {

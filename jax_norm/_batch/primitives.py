@@ -17,10 +17,8 @@ def _describe(name: str, x: ShapedArray, options: reference.Options) -> ShapedAr
         return x.update(weak_type=False)
     if name in ("y", "dy", "dresidual"):
         return x.update(dtype=options.dtype, weak_type=False)
-    if name == "gate":
-        size, dtype = (math.prod(x.shape[-3:]) + 7) // 8, np.dtype(np.uint8)
-    else:
-        size, dtype = x.shape[-2], np.dtype(np.float32)
+    size = (math.prod(x.shape[-3:]) + 7) // 8 if name == "gate" else x.shape[-2]
+    dtype = np.dtype("uint8" if name == "gate" else "float32")
     spec = x.sharding.spec
     sharding = x.sharding.update(spec=spec.update(partitions=(*tuple(spec)[:-3], None)))
     return x.update(shape=(*x.shape[:-3], size), dtype=dtype, sharding=sharding, weak_type=False)

@@ -111,7 +111,9 @@ def _spread(per_channel: jax.Array) -> jax.Array:
 def _preactivation(options: Options, operands: Arrays) -> jax.Array:
     names = [name for name in ("mean", "var", "scale", "bias") if name in operands]
     spread = {name: _spread(operands[name]) for name in names}
-    return preactivation(options.epsilon, operands["x"], **spread, residual=operands.get("residual"))
+    return preactivation(
+        options.epsilon, operands["x"], **spread, residual=operands.get("residual")
+    )
 
 
 def _gradient_and_centered(options: Options, operands: Arrays) -> tuple[jax.Array, jax.Array]:

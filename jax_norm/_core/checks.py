@@ -72,7 +72,9 @@ def number(name: str, value: Any, at_most: float = math.inf) -> float:
     """A finite number from 0 up, known while tracing."""
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} must be a static number, got a traced value")
-    if np.ndim(value) != 0 or not jnp.isdtype(np.asarray(value).dtype, ("integral", "real floating")):
+    if np.ndim(value) != 0 or not jnp.isdtype(
+        np.asarray(value).dtype, ("integral", "real floating")
+    ):
         raise TypeError(f"{name} must be a number, got {value!r}")
     if not (0 <= float(value) <= at_most and math.isfinite(value)):
         expected = "finite and not negative" if at_most == math.inf else f"in [0, {at_most}]"

@@ -33,8 +33,8 @@ void bind_planner(nb::module_& module) {
   nb::class_<Device>(module, "Device")
       .def(nb::init<int, int, int64_t>(), "multiprocessors"_a, "shared_bytes"_a, "l2_bytes"_a);
   nb::class_<Problem>(module, "Problem")
-      .def(nb::init<Shape, int, int, int, int, int, bool>(), "shape"_a, "pack"_a,
-           "element_bytes"_a, "kept_bytes"_a, "late_bytes"_a, "written_bytes"_a, "has_residual"_a);
+      .def(nb::init<Shape, int, int, int, int, int, bool>(), "shape"_a, "pack"_a, "element_bytes"_a,
+           "kept_bytes"_a, "late_bytes"_a, "written_bytes"_a, "has_residual"_a);
   nb::class_<Plan>(module, "Plan")
       .def_ro("lanes", &Plan::lanes)
       .def_ro("warps", &Plan::warps)

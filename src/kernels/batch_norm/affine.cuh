@@ -33,15 +33,14 @@ class Affine {
  public:
   template <class Channels>
   __device__ void receive(const Common& args, const Channel& owned, const Channels& channels) {
-    channels.template spread<0>({owned.mean, owned.scale * owned.inverse_std(args), owned.bias}, values_);
+    channels.template spread<0>({owned.mean, owned.scale * owned.inverse_std(args), owned.bias},
+                                values_);
   }
 
   // Subtracting first costs an instruction, and keeps a large mean from cancelling.
   __device__ float center(int i, float x) const { return x - at(0, i); }
   __device__ float gain(int i) const { return at(1, i); }
-  __device__ float apply(int i, float centered) const {
-    return fmaf(centered, gain(i), at(2, i));
-  }
+  __device__ float apply(int i, float centered) const { return fmaf(centered, gain(i), at(2, i)); }
 
  private:
   __device__ float at(int k, int i) const { return values_[k][Variant::channel_of(i)]; }

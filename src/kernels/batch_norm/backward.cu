@@ -40,7 +40,8 @@ class Backward : public Variant {
   template <class Loop>
   __device__ void specialize_first(Loop loop) const {
     using enum Activation;
-    specialize<Fusion{kNone}, Fusion{kRelu}, Fusion{kSilu}, Fusion{kRelu, false, true}>(fusion(), loop);
+    specialize<Fusion{kNone}, Fusion{kRelu}, Fusion{kSilu}, Fusion{kRelu, false, true}>(fusion(),
+                                                                                        loop);
   }
 
   template <class Loop>
@@ -48,7 +49,8 @@ class Backward : public Variant {
     specialize_first(loop);
   }
 
-  __device__ void fetch(Fusion fusion, SharedAddress tile, int64_t offset, CachePolicy policy) const {
+  __device__ void fetch(Fusion fusion, SharedAddress tile, int64_t offset,
+                        CachePolicy policy) const {
     x_.fetch(tile, offset, policy);
     dy_.fetch(tile, offset, policy);
     if (fusion.residual) residual_.fetch(tile, offset, policy);
@@ -107,7 +109,8 @@ class Backward : public Variant {
     channels.template spread<1>({dbias_ * share, slope, dmean_ * share}, terms_);
   }
 
-  __device__ void apply(Fusion fusion, SharedAddress tile, SharedAddress, int64_t offset, unsigned) const {
+  __device__ void apply(Fusion fusion, SharedAddress tile, SharedAddress, int64_t offset,
+                        unsigned) const {
     float centered[V], g[V], dx[V];
     read(fusion, tile, offset, centered, g);
 #pragma unroll
@@ -151,9 +154,11 @@ class Backward : public Variant {
     write(fusion, offset, dx, g);
   }
 
-  __device__ void write(Fusion fusion, int64_t offset, const float (&dx)[V], const float (&g)[V]) const {
+  __device__ void write(Fusion fusion, int64_t offset, const float (&dx)[V],
+                        const float (&g)[V]) const {
     if (args_.dx) store(static_cast<X*>(args_.dx) + offset, dx);
-    if ((fusion.gate || fusion.residual) && args_.dresidual) store(static_cast<Y*>(args_.dresidual) + offset, g);
+    if ((fusion.gate || fusion.residual) && args_.dresidual)
+      store(static_cast<Y*>(args_.dresidual) + offset, g);
   }
 
   const Args& args_;

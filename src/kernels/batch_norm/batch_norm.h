@@ -1,7 +1,7 @@
 // Batch norm's kernels: y = activation((x - mean) * scale / sqrt(var + epsilon) + bias + residual).
 //
-// Activation-sized arrays are (samples, outer, channels, inner), and the others (samples, channels).
-// x and dx have `x_dtype`; y, the residual and their gradients have `y_dtype`.
+// Activation-sized arrays are (samples, outer, channels, inner), and the others (samples,
+// channels). x and dx have `x_dtype`; y, the residual and their gradients have `y_dtype`.
 //
 // The gate is what add+ReLU keeps for backward: for each sample, gate_bytes() bytes, in which bit
 // i % 8 of byte i / 8 is set if the ReLU let element i through.

@@ -1,3 +1,4 @@
+// The first pass finds each channel's mean and variance, and the second writes y and the gate.
 #include "kernels/batch_norm/affine.cuh"
 #include "kernels/parts/activation.cuh"
 #include "kernels/parts/dispatch.cuh"
@@ -33,12 +34,16 @@ class Forward : public Variant {
   template <class Loop>
   __device__ void specialize_second(Loop loop) const {
     using enum Activation;
-    specialize<Fusion{kNone}, Fusion{kRelu}, Fusion{kSilu}, Fusion{kRelu, true, true}>(fusion(), loop);
+    specialize<Fusion{kNone}, Fusion{kRelu}, Fusion{kSilu}, Fusion{kRelu, true, true}>(fusion(),
+                                                                                       loop);
   }
 
-  __device__ void fetch(Fusion, SharedAddress tile, int64_t offset, CachePolicy policy) const { x_.fetch(tile, offset, policy); }
+  __device__ void fetch(Fusion, SharedAddress tile, int64_t offset, CachePolicy policy) const {
+    x_.fetch(tile, offset, policy);
+  }
 
-  __device__ void fetch_late(Fusion fusion, SharedAddress tile, int64_t offset, CachePolicy policy) const {
+  __device__ void fetch_late(Fusion fusion, SharedAddress tile, int64_t offset,
+                             CachePolicy policy) const {
     if (fusion.residual) residual_.fetch(tile, offset, policy);
   }
 
@@ -115,18 +120,31 @@ bool writes_whole_bytes(const slab::Plan& plan) {
   return plan.shape.inner % 8 == 0 && 16 % plan.lanes == 0;
 }
 
-// Where they do not, the gate is read off y afterwards.
+// Where they do not, the gate is read off y afterwards. Each warp makes 32 bytes of one sample's.
 template <class Y>
-__global__ void gate_from_output(const __grid_constant__ ForwardArgs args) {
+__global__ void gate_from_output(const __grid_constant__ ForwardArgs args, int64_t warps_a_sample) {
   const int64_t elements = args.shape.outer * args.shape.channels * args.shape.inner;
-  const int64_t byte = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
-  if (byte >= args.shape.samples * args.gate_bytes) return;
-  const int64_t first = byte % args.gate_bytes * 8;
-  const Y* from = static_cast<const Y*>(args.y) + byte / args.gate_bytes * elements + first;
+  const int64_t warp = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) / 32;
+  const int64_t sample = warp / warps_a_sample, first_byte = warp % warps_a_sample * 32;
+  if (sample >= args.shape.samples) return;
+
+  const int lane = threadIdx.x % 32;
+  const Y* from = static_cast<const Y*>(args.y) + sample * elements;
   float y[8];
 #pragma unroll
-  for (int i = 0; i < 8; ++i) y[i] = first + i < elements ? static_cast<float>(from[i]) : 0.0f;
-  args.gate[byte] = relu_gate(y);
+  for (int i = 0; i < 8; ++i) {
+    const int64_t element = first_byte * 8 + i * 32 + lane;
+    y[i] = element < elements ? static_cast<float>(from[element]) : 0.0f;
+  }
+  unsigned word = 0;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const unsigned signs = __ballot_sync(kWholeWarp, y[i] > 0.0f);
+    if (lane / 4 == i) word = signs;
+  }
+  if (first_byte + lane < args.gate_bytes) {
+    args.gate[sample * args.gate_bytes + first_byte + lane] = word >> lane % 4 * 8;
+  }
 }
 
 }  // namespace
@@ -143,10 +161,12 @@ cudaError_t launch(const ForwardArgs& args, const slab::Launch& launch) {
     without_gate.gate = nullptr;
     if (cudaError_t error = slab::launch<Op>(without_gate, launch)) return error;
     cudaLaunchConfig_t config = {};
-    config.blockDim = 256;
-    config.gridDim = (args.shape.samples * args.gate_bytes + 255) / 256;
+    constexpr int kWarps = 8;
+    const int64_t warps_a_sample = slab::ceil_div(args.gate_bytes, 32);
+    config.blockDim = kWarps * 32;
+    config.gridDim = slab::ceil_div(args.shape.samples * warps_a_sample, kWarps);
     config.stream = launch.stream;
-    return cudaLaunchKernelEx(&config, gate_from_output<typename T::Y>, args);
+    return cudaLaunchKernelEx(&config, gate_from_output<typename T::Y>, args, warps_a_sample);
   });
 }
 

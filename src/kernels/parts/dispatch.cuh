@@ -15,18 +15,25 @@ struct Variant {
   using Y = Output;
   static constexpr int kPack = kElements;       // Elements that a thread moves at once.
   static constexpr bool kPlanar = kOneChannel;  // They share a channel, rather than a position.
+  static constexpr int kElementBytes = sizeof(X) < sizeof(Y) ? sizeof(X) : sizeof(Y);
   static constexpr int kChannels = kPlanar ? 1 : kPack;
 
   __device__ static constexpr int channel_of(int element) { return kPlanar ? 0 : element; }
 };
 
+template <class X, class Y, int kPack, class Visit>
+cudaError_t dispatch_layout(bool planar, Visit visit) {
+  return planar ? visit(Variant<X, Y, kPack, true>{}) : visit(Variant<X, Y, kPack, false>{});
+}
+
 template <class X, class Y, class Visit>
 cudaError_t dispatch_pack(int pack, bool planar, Visit visit) {
-  constexpr int kFull = 16 / (sizeof(X) > sizeof(Y) ? sizeof(X) : sizeof(Y));
+  if constexpr (sizeof(X) == 2 && sizeof(Y) == 2) {
+    if (pack == 8) return dispatch_layout<X, Y, 8>(planar, visit);
+  }
+  if (pack == 4) return dispatch_layout<X, Y, 4>(planar, visit);
   // A single element is in one channel in any layout.
-  if (pack == 1) return visit(Variant<X, Y, 1, true>{});
-  if (pack != kFull) return cudaErrorInvalidValue;
-  return planar ? visit(Variant<X, Y, kFull, true>{}) : visit(Variant<X, Y, kFull, false>{});
+  return pack == 1 ? visit(Variant<X, Y, 1, true>{}) : cudaErrorInvalidValue;
 }
 
 // Calls visit(Variant<...>{}). The dtypes are equal, or one of them is float32.

@@ -64,6 +64,27 @@ __device__ inline void operator+=(float2& a, float2 b) {
   a.y += b.y;
 }
 
+// Merges partials one after another, within a thread.
+template <class Reducer>
+class Merger {
+ public:
+  // `first` only sets the origin, and is still to be added.
+  __device__ explicit Merger(float2 first) : origin_(first.x) {}
+
+  __device__ void add(float2 partial, float count) {
+    sum_ += Reducer::to_sum(partial, count, origin_);
+    count_ += count;
+  }
+
+  __device__ float count() const { return count_; }
+  __device__ float2 result() const { return Reducer::from_sum(sum_, count_, origin_); }
+
+ private:
+  float origin_;
+  float2 sum_ = {};
+  float count_ = 0;
+};
+
 // Reads a warp as rows of `width` lanes, and sums each column into the first row.
 __device__ inline float2 sum_warp_rows(float2 sum, int width) {
 #pragma unroll 1

@@ -47,7 +47,9 @@ class Staged {
     if constexpr (kBytes == 16) {
       // The mask changes no address. It stops ptxas 13.0 from folding a uniform register into this
       // one, which together with a cache hint makes an illegal instruction.
-      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to & ~15u), "l"(from), "l"(policy) : "memory");
+      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to & ~15u),
+                   "l"(from), "l"(policy)
+                   : "memory");
     } else if constexpr (kBytes >= 4) {
       asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(kBytes)
                    : "memory");

@@ -7,9 +7,9 @@
 
 namespace jax_norm::slab {
 
-// The i-th warp from the last merges the i-th channel of every pack, while the first is free to tend
-// the grid's barrier. The threads of a merging warp's first row own its channels: they read the
-// parameters, and write the statistics.
+// The i-th warp from the last merges the i-th channel of every pack, while the first is free to
+// tend the grid's barrier. The threads of a merging warp's first row own its channels: they read
+// the parameters, and write the statistics.
 template <class Op>
 class Channels {
   using Reducer = typename Op::Reducer;
@@ -19,7 +19,12 @@ class Channels {
 
  public:
   __device__ Channels(const Plan& plan, const Walk& walk, char* shared, void* workspace)
-      : plan_(plan), walk_(walk), role_(plan.warps - 1 - warp()), channel_(walk.lane * V + role_), shared_(shared), workspace_(workspace) {}
+      : plan_(plan),
+        walk_(walk),
+        role_(plan.warps - 1 - warp()),
+        channel_(walk.lane * V + role_),
+        shared_(shared),
+        workspace_(workspace) {}
 
   __device__ bool merges() const { return role_ < V; }
   __device__ bool in_first_row() const { return merges() && walk_.row_in_warp == 0; }
@@ -43,16 +48,15 @@ class Channels {
     const int first_row = walk_.member * rows + walk_.row_in_warp;
     const float fewer = count(plan_.extra_rows, 1), more = fewer + kValuesPerPosition;
     const float2* column = by_warp + role_ * 32;
-    const float origin = __shfl_sync(kWholeWarp, column->x, walk_.lane);
-    float2 sum = {};
+    Merger<Reducer> merger(*column);
     for (int first = 0; first < plan_.warps; first += kMinWarps) {
 #pragma unroll
       for (int w = first; w < first + kMinWarps; ++w) {
         const bool has_more = first_row + w * plan_.warp_rows < plan_.extra_rows;
-        sum += Reducer::to_sum(column[w * V * 32], has_more ? more : fewer, origin);
+        merger.add(column[w * V * 32], has_more ? more : fewer);
       }
     }
-    return finish(sum, count(walk_.member * rows, rows), origin);
+    return merge_rows(merger, count(walk_.member * rows, rows));
   }
 
   __device__ void post(int round, float2 partial) const {
@@ -65,23 +69,23 @@ class Channels {
     const int rows = plan_.warps * plan_.warp_rows;
     const bool is_idle = walk_.row_in_warp >= plan_.warp_rows;
     const int members_after = plan_.team - 1 - walk_.row_in_warp;
-    const int lines = is_idle || members_after < 0 ? 0 : plan_.by_warp_rows.quotient(members_after) + 1;
-    float origin = 0;
-    float2 sum = {};
+    const int lines =
+        is_idle || members_after < 0 ? 0 : plan_.by_warp_rows.quotient(members_after) + 1;
+    Merger<Reducer> merger({});
 #pragma unroll 1
     for (int line = 0; line < plan_.lines; line += kLinesAtOnce) {
       float2 partials[kLinesAtOnce];
       mailbox(round).collect(line, lines - line, partials);
-      if (line == 0) origin = __shfl_sync(kWholeWarp, partials[0].x, walk_.lane);
+      if (line == 0) merger = Merger<Reducer>(partials[0]);
 #pragma unroll
       for (int i = 0; i < kLinesAtOnce; ++i) {
         if (i % 3 == 0 && line + i >= plan_.lines) break;
         const float member = fmaf(i, plan_.warp_rows, line * plan_.warp_rows + walk_.row_in_warp);
         const float is_member = __saturatef(plan_.team - member);
-        sum += Reducer::to_sum(partials[i], is_member * count(member * rows, rows), origin);
+        merger.add(partials[i], is_member * count(member * rows, rows));
       }
     }
-    return finish(sum, count(0, plan_.team * rows), origin);
+    return merge_rows(merger, count(0, plan_.team * rows));
   }
 
   // Gives each thread, for each channel of its pack, the values that the channel's owner holds.
@@ -119,8 +123,12 @@ class Channels {
     return fmaf(plan_.whole_tiles, rows, extra) * kValuesPerPosition;
   }
 
-  __device__ float2 finish(float2 sum, float count, float origin) const {
-    if (walk_.row_in_warp >= plan_.warp_rows) sum = {};
+  // From what each thread of a merging warp has merged to the total of its lane, in the first row.
+  __device__ float2 merge_rows(const Merger<Reducer>& own, float count) const {
+    const float2 partial = own.result();
+    const float origin = __shfl_sync(kWholeWarp, partial.x, walk_.lane);
+    const bool is_idle = walk_.row_in_warp >= plan_.warp_rows;
+    const float2 sum = is_idle ? float2{} : Reducer::to_sum(partial, own.count(), origin);
     return Reducer::from_sum(sum_warp_rows(sum, plan_.lanes), count, origin);
   }
 

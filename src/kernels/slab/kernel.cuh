@@ -1,13 +1,13 @@
 // The one kernel behind every stage of every slab norm, in both directions.
 //
-// An Op supplies the arithmetic. Each thread builds one for each slab, and it has:
-//   a Variant as its base, Args, Reducer, partials
-//   fusion, specialize_first, specialize_second   what is fused, as a value and for each pass's loop
-//   fetch, fetch_late, prefetch_to_l2   start copies of the inputs
-//   load_channel                        the owner reads its channel's parameters
-//   begin, accumulate                   the first pass
-//   set_totals, store_totals            the owner takes and writes the merged statistics
-//   prepare, apply                      the second pass
+// An Op supplies the arithmetic. It derives from a Variant, names its Args and Reducer, and holds
+// a thread's `partials`. Each thread builds one for each slab, and calls:
+//  - fusion, specialize_first, specialize_second: what is fused, and which fusions get own loops.
+//  - fetch, fetch_late, prefetch_to_l2: start copies of the inputs.
+//  - load_channel: the owner reads its channel's parameters.
+//  - begin, accumulate: the first pass.
+//  - set_totals, store_totals: the owner takes, and writes, the merged statistics.
+//  - prepare, apply: the second pass.
 #pragma once
 
 #include <cooperative_groups.h>

@@ -58,7 +58,8 @@ bool lay_out_walk(Plan& plan) {
 
 bool lay_out_shared_memory(Plan& plan, const Problem& problem, const Device& device) {
   const int pack_channels = plan.slab_channels / plan.lanes;
-  const int ring = std::min(depth_for(plan.pack), plan.tiles);
+  const int depth = depth_for(problem.pack * problem.element_bytes);
+  const int ring = std::min(depth, plan.tiles);
   plan.tile_bytes = problem.kept_bytes * plan.threads();
   plan.late_tile_bytes = problem.late_bytes * plan.threads();
   plan.late_start = kTables * kTableRows * 32 * pack_channels * sizeof(float);
@@ -73,7 +74,7 @@ bool lay_out_shared_memory(Plan& plan, const Problem& problem, const Device& dev
   if (ring_bytes > room) return false;
   plan.pinned = pins ? std::min(plan.tiles, (room - ring_bytes) / plan.tile_bytes) : 0;
   plan.ring_start = plan.pinned_start + plan.pinned * plan.tile_bytes;
-  plan.ring_last = plan.ring_start + (depth_for(plan.pack) - 1) * plan.tile_bytes;
+  plan.ring_last = plan.ring_start + (depth - 1) * plan.tile_bytes;
   plan.shared_bytes = plan.ring_start + ring_bytes;
   plan.ahead = ceil_div(kAheadBytes, plan.tile_bytes);
   return true;

@@ -28,7 +28,7 @@ constexpr int kTableRows = 3;     // and the values in each.
 constexpr int kWorkspaceBytes = 2 * kMaxBlocks * kMinWarps * 32 * kPartialBytes;
 
 // Tiles in flight, a power of two. A multiprocessor needs about 32 KB on its way to hide DRAM.
-constexpr int depth_for(int pack) { return pack == 1 ? 16 : 4; }
+constexpr int depth_for(int pack_bytes) { return pack_bytes == 16 ? 4 : pack_bytes == 8 ? 8 : 16; }
 
 // Shared memory that one thread needs for a pack.
 constexpr int slot_bytes(int pack_bytes) { return pack_bytes < 4 ? 4 : pack_bytes; }

@@ -10,39 +10,49 @@ namespace {
 
 // The cost model, in microseconds and bytes. It only has to rank one problem's plans. The figures
 // are fitted to an H100, and other chips scale them by their multiprocessors and L2.
-constexpr double kDramRate = 22e3;       // A multiprocessor's share of DRAM's bytes a microsecond.
-constexpr double kSoloRate = 58e3;       // What one can move when it has DRAM to itself.
-constexpr double kTileIssue = 0.27;      // One pass over a tile of kMaxWarps, if data is at hand.
-constexpr double kTileLatency = 0.19;    // The least for a tile of any size.
-constexpr double kSlabOverhead = 0.8;    // To start a slab, and merge it within the block.
-constexpr double kMeeting = 1.1;         // To merge within a team, and three times that as a launch.
-constexpr double kPartialRead = 2.3e-4;  // For each partial that a block reads there.
-constexpr double kL2Share = 0.19;        // Of L2, what survives from the first pass to the second.
+constexpr double kDramRate = 22e3;       // Bytes a microsecond: one multiprocessor's share of DRAM,
+constexpr double kSoloRate = 83e3;       // and what it can move with DRAM to itself.
+constexpr double kTileIssue = 0.37;      // One pass over a tile of kMaxWarps warps,
+constexpr double kTileLatency = 0.22;    // and the least for a tile of any size.
+constexpr double kSlabOverhead = 0.47;   // To start a slab and merge it within the block,
+constexpr double kWarpOverhead = 0.01;   // and more for each warp.
+constexpr double kMeeting = 1.4;         // To merge within a team, and thrice that as a launch,
+constexpr double kPartialRead = 1.6e-4;  // and more for each partial that a block reads there.
+constexpr double kL2Share = 0.4;         // Of L2, what survives from the first pass to the second.
 
-// DRAM is best at long runs. Each of these is the bytes that a run effectively wastes.
-constexpr double kRunWaste = 6;         // A slab's part of a row.
-constexpr double kResidualWaste = 9;     // More with a residual, whose gate has the shortest runs.
-constexpr double kStraddleWaste = 1.5;  // More, if it shares a sector with its neighbour.
-constexpr double kRoundWaste = 24;      // The part of a row that all teams together have in work.
+// DRAM is best at long runs, and a slab's run is its part of a row. Each of these is the bytes that
+// are in effect wasted on a run.
+constexpr double kRunWaste = 1.2;
+constexpr double kResidualWaste = 9;   // With a residual, whose gate has the shortest runs of all.
+constexpr double kStraddleWaste = 22;  // If it shares a sector with its neighbour.
+constexpr double kRoundWaste = 13;     // On the run that all teams together have in work.
+
+// Over a long launch teams drift apart, and their runs no longer share DRAM pages. A run of
+// kDriftRun bytes then takes twice as long.
+constexpr double kDriftRun = 33;
+constexpr double kDriftBytes = 400e6;
 
 constexpr int kSectorBytes = 32;
 
-double dram_penalty(const Problem& problem, const Plan& plan) {
+double dram_penalty(const Problem& problem, const Plan& plan, double bytes) {
   const int64_t channel = problem.shape.inner * problem.element_bytes;
   const int64_t row = problem.shape.channels * channel, run = plan.slab_channels * channel;
   if (run >= row) return 1;
   const bool straddles = std::gcd(plan.planar ? channel : run, row) % kSectorBytes != 0;
-  const double waste = kRunWaste + kResidualWaste * problem.has_residual + kStraddleWaste * straddles;
+  const double waste =
+      kRunWaste + kResidualWaste * problem.has_residual + kStraddleWaste * straddles;
   const double in_work = static_cast<double>(run) * plan.teams;
-  return 1 + waste / run + (in_work < row ? kRoundWaste / in_work : 0);
+  const double drift = std::pow(kDriftRun / run, 2) * (1 - std::exp(-bytes / kDriftBytes));
+  return 1 + waste / run + drift + (in_work < row ? kRoundWaste / in_work : 0);
 }
 
 double estimate(const Problem& problem, const Device& device, const Plan& plan) {
   const bool is_fused = plan.stage == Stage::kFused;
   const int passes = is_fused ? 2 : 1;
-  const int side_by_side =
-      plan.cooperative() ? 1 : std::min(kMaxWarps / plan.warps, device.shared_bytes / plan.shared_bytes);
-  const double blocks_each = std::ceil(static_cast<double>(plan.blocks()) / device.multiprocessors);
+  const int side_by_side = plan.cooperative() ? 1
+                                              : std::min(kMaxWarps / plan.warps,
+                                                         device.shared_bytes / plan.shared_bytes);
+  const double blocks_each = ceil_div(plan.blocks(), device.multiprocessors);
   const double waves = plan.rounds * std::ceil(blocks_each / side_by_side);
 
   const Shape& shape = problem.shape;
@@ -50,16 +60,19 @@ double estimate(const Problem& problem, const Device& device, const Plan& plan) 
   const int applied = plan.stage == Stage::kReduce ? 0 : problem.late_bytes + problem.written_bytes;
   const double unpinned = is_fused ? 1 - static_cast<double>(plan.pinned) / plan.tiles : 0;
   const double reread = unpinned * packs * problem.kept_bytes - kL2Share * device.l2_bytes * waves;
-  const double bytes = (packs * (problem.kept_bytes + applied) + std::max(reread, 0.0)) *
-                       dram_penalty(problem, plan);
+  const double moved = packs * (problem.kept_bytes + applied) + std::max(reread, 0.0);
+  const double bytes = moved * dram_penalty(problem, plan, moved);
   const double dram = bytes / (kDramRate * device.multiprocessors);
 
+  // A last tile that only some rows have costs between nothing and a whole one.
+  const double extra = 1.0 * plan.extra_rows / (plan.team * plan.warps * plan.warp_rows);
+  const double tiles = (plan.tiles + plan.whole_tiles + extra) / 2;
   const double tile = std::max(plan.threads() * bytes / packs / kSoloRate,
                                kTileIssue * passes * plan.warps / kMaxWarps);
   const double busiest =
-      plan.tiles * std::max(plan.rounds * blocks_each * tile, waves * kTileLatency * passes);
+      tiles * std::max(plan.rounds * blocks_each * tile, waves * kTileLatency * passes);
 
-  double overhead = kSlabOverhead;
+  double overhead = kSlabOverhead + kWarpOverhead * plan.warps;
   if (plan.team > 1 && plan.stage != Stage::kApply) {
     overhead += kMeeting * (is_fused ? 1 : 3) + kPartialRead * plan.team * plan.slab_channels;
   }
@@ -87,9 +100,9 @@ std::set<int> lane_counts(const Problem& problem) {
 }  // namespace
 
 int choose_pack(const Shape& shape, int widest_element_bytes, bool aligned) {
-  const int full = 16 / widest_element_bytes;
   const int64_t minor = shape.inner > 1 ? shape.inner : shape.channels;
-  return aligned && minor % full == 0 ? full : 1;
+  if (!aligned || minor % 4 != 0) return 1;
+  return widest_element_bytes == 2 && minor % 8 == 0 ? 8 : 4;
 }
 
 std::optional<Plan> make_plan(const Problem& problem, const Device& device, Stage stage) {

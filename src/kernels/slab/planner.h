@@ -7,7 +7,7 @@
 
 namespace jax_norm::slab {
 
-// 16 bytes of the widest array where sizes and addresses allow that, and one element otherwise.
+// 8, 4 or 1: the most that sizes and addresses allow, up to 16 bytes of the widest array.
 int choose_pack(const Shape& shape, int widest_element_bytes, bool aligned);
 
 // The plan with the lowest estimated time. Equal arguments give equal plans. There is none only if

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/parts/fusion.cuh"
+#include "kernels/parts/reduce.cuh"
 #include "kernels/parts/staging.cuh"
 #include "kernels/slab/plan.h"
 
@@ -46,7 +47,8 @@ struct Walk {
     const Shape& shape = plan.shape;
     sample = plan.by_slabs_per_sample.quotient(slab);
     slab_channel = int64_t{plan.by_slabs_per_sample.remainder(slab)} * plan.slab_channels;
-    channels = slab < plan.slabs ? min(shape.channels - slab_channel, int64_t{plan.slab_channels}) : 0;
+    channels =
+        slab < plan.slabs ? min(shape.channels - slab_channel, int64_t{plan.slab_channels}) : 0;
 
     row_in_warp = plan.by_lanes.quotient(threadIdx.x % 32);
     lane = plan.by_lanes.remainder(threadIdx.x % 32);
@@ -57,7 +59,8 @@ struct Walk {
 
     const int64_t outer = sample * shape.outer + plan.by_inner_packs.quotient(row);
     start.inner = plan.by_inner_packs.remainder(row);
-    start.offset = (outer * shape.channels + slab_channel + channel) * shape.inner + start.inner * plan.pack;
+    start.offset =
+        (outer * shape.channels + slab_channel + channel) * shape.inner + start.inner * plan.pack;
   }
 };
 
@@ -117,7 +120,8 @@ class Passes {
 #pragma unroll 1
       for (int t = plan_.tiles - 1; t >= 0; --t) {
         await_copies<kDepth - 1>();
-        const unsigned busy_lanes = Op::kPack == 4 && fusion.gate ? __ballot_sync(0xffffffffu, t < walk_.tiles) : 0;
+        const unsigned busy_lanes =
+            Op::kPack == 4 && fusion.gate ? __ballot_sync(kWholeWarp, t < walk_.tiles) : 0;
         if (t < walk_.tiles) op_.apply(fusion, tile(t), late_tile(t), at.offset, busy_lanes);
         at.retreat<Op::kPlanar>(plan_.next_tile);
         fetch_backwards(fusion, t - kDepth);
@@ -126,7 +130,7 @@ class Passes {
   }
 
  private:
-  static constexpr int kDepth = depth_for(Op::kPack);
+  static constexpr int kDepth = depth_for(Op::kPack * Op::kElementBytes);
 
   __device__ void fetch_forwards(Fusion fusion, int t) {
     const CachePolicy policy = t < plan_.pinned ? last_use() : later_use();
@@ -140,7 +144,9 @@ class Passes {
     if (t >= plan_.pinned && t < walk_.tiles) {
       op_.fetch(fusion, ring_tile(t), fetching_.offset, last_use());
     }
-    if (t >= 0 && t < walk_.tiles) op_.fetch_late(fusion, late_tile(t), fetching_.offset, last_use());
+    if (t >= 0 && t < walk_.tiles) {
+      op_.fetch_late(fusion, late_tile(t), fetching_.offset, last_use());
+    }
     commit_copies();
     fetching_.retreat<Op::kPlanar>(plan_.next_tile);
   }

@@ -1,0 +1,56 @@
+# ARCH=90 builds for one GPU architecture, which is quicker. PYTHON chooses the interpreter.
+PYTHON ?= python3
+VENV ?= .venv
+ARCH ?= $(or $(JAX_NORM_CUDA_ARCHITECTURES),80;90;100)
+
+BIN := $(VENV)/bin
+SOURCES := $(shell find src -type f)
+CUDA_JAX := $(shell nvidia-smi -L >/dev/null 2>&1 && echo '"jax[cuda13]"')
+
+.PHONY: test test-gpu sanitize demo benchmark lint format install clean FORCE
+
+test: install
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadgroup
+
+test-gpu: install
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadgroup -m gpu --require-gpu
+
+sanitize: install
+	for tool in memcheck racecheck; do \
+	  compute-sanitizer --tool $$tool --error-exitcode 1 --kernel-name kns=jax_norm \
+	    --report-api-errors no $(BIN)/python -m pytest -m "gpu and sanitize" --require-gpu || exit; \
+	done
+
+demo: install
+	$(BIN)/python examples/digits.py
+
+benchmark: install
+	$(BIN)/python -m benchmarks.norms
+	$(BIN)/python -m benchmarks.models
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(SOURCES)
+	$(BIN)/mypy
+
+format: install
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i $(SOURCES)
+
+install: $(VENV)/installed
+
+$(VENV)/installed: $(VENV)/architectures pyproject.toml CMakeLists.txt $(SOURCES)
+	JAX_NORM_CUDA_ARCHITECTURES="$(ARCH)" $(BIN)/python -m pip install -e ".[test,lint]" $(CUDA_JAX)
+	touch $@
+
+# Changes only when ARCH does, which then causes a rebuild.
+$(VENV)/architectures: FORCE | $(BIN)/python
+	@echo "$(ARCH)" | cmp -s - $@ || echo "$(ARCH)" > $@
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+clean:
+	rm -rf $(VENV) build dist

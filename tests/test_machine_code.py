@@ -1,0 +1,44 @@
+"""Checks of the compiled kernels that cover every architecture, also those that never run here."""
+
+import importlib.metadata
+import re
+import subprocess
+
+import pytest
+
+from jax_norm import _native
+
+
+def cuobjdump(option):
+    folders = []
+    for package in ("nvidia-cuda-cuobjdump", "nvidia-cuda-nvdisasm"):
+        try:
+            files = importlib.metadata.files(package)
+        except importlib.metadata.PackageNotFoundError:
+            pytest.skip(f"needs {package}")
+        folders += [str(file.locate().parent) for file in files if file.parent.name == "bin"]
+    command = ["cuobjdump", option, _native.__file__]
+    environment = {"PATH": ":".join(folders)}
+    return subprocess.run(
+        command, env=environment, capture_output=True, text=True, check=True
+    ).stdout
+
+
+def test_each_architecture_has_code_and_the_newest_has_ptx():
+    built = _native.ARCHITECTURES.split()
+    assert set(built) <= set(re.findall(r"sm_(\d+)\.cubin", cuobjdump("--list-elf")))
+    assert set(re.findall(r"sm_(\d+)\.ptx", cuobjdump("--list-ptx"))) == {built[-1]}
+
+
+def test_kernels_spill_next_to_nothing():
+    stack_bytes = [
+        int(size) for size in re.findall(r"STACK:(\d+)", cuobjdump("--dump-resource-usage"))
+    ]
+    assert stack_bytes and max(stack_bytes) <= 32
+
+
+def test_copies_have_no_misaligned_descriptor():
+    """ptxas can give a copy with a cache hint an odd register pair, which the GPU refuses."""
+    copies = re.findall(r"LDGSTS[^;]*", cuobjdump("--dump-sass"))
+    assert copies
+    assert [copy for copy in copies if re.search(r"desc\[UR\d*[13579]\]", copy)] == []
