@@ -17,8 +17,8 @@ test-gpu: install
 
 sanitize: install
 	for tool in memcheck racecheck; do \
-	  compute-sanitizer --tool $$tool --error-exitcode 1 --kernel-name kns=jax_norm \
-	    --report-api-errors no $(BIN)/python -m pytest -m "gpu and sanitize" --require-gpu || exit; \
+	  compute-sanitizer --tool $$tool --error-exitcode 1 --report-api-errors no \
+	    $(BIN)/python -m pytest -m "gpu and sanitize" --require-gpu || exit; \
 	done
 
 demo: install

@@ -72,8 +72,8 @@ class BatchNorm(nn.BatchNorm):
 
         dtype = canonicalize_dtype(x, scale, bias, residual, dtype=self.dtype)
         if not jnp.issubdtype(x.dtype, jnp.floating) or dtype == jnp.float64:
-            x = x.astype(jnp.promote_types(dtype, jnp.float32))
-        wide = jnp.promote_types(x.dtype, jnp.float32)
+            x = x.astype(checks.promote(dtype, jnp.float32))
+        wide = checks.promote(x.dtype, jnp.float32)
         scale, bias = (
             p if p is None or p.dtype == x.dtype else p.astype(wide) for p in (scale, bias)
         )

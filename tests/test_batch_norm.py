@@ -1,5 +1,7 @@
 """Values and gradients against float64, over every option."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -67,6 +69,11 @@ def test_a_wider_residual_is_not_rounded_before_the_add(implementation):
     check(case, implementation, inputs)
 
 
+def test_strict_promotion(implementation):
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        check(Case((20, 8), dtype=bf16, activation="relu", residual=True), implementation)
+
+
 def test_count(implementation):
     _, moments = jax_norm.batch_norm(jnp.ones((5, 3, 2, 4)), implementation=implementation)
     assert isinstance(moments, jax_norm.Moments)
@@ -119,6 +126,11 @@ def test_running_statistics(unbiased):
     for new_mean, new_var in (update(0.75), jax.jit(update)(0.75)):
         assert_close(new_mean, 0.75 * mean + 0.25 * x.mean(0))
         assert_close(new_var, 0.75 * var + 0.25 * x.var(0, ddof=unbiased))
+
+
+def test_moments_pickle_under_their_public_name():
+    data = pickle.dumps(jax_norm.Moments(1.0, 2.0, 3.0))
+    assert b"_core" not in data and pickle.loads(data).var == 2
 
 
 def test_running_statistics_keep_their_dtype():

@@ -38,7 +38,7 @@ def compiled_step(case, compiler_options=None):
     return lambda: step(*arrays), dict(outputs=outputs, gradients=gradients)
 
 
-@pytest.mark.parametrize("device_size", [(1, 64), (7, 99), (20, 64)], ids=str)
+@pytest.mark.parametrize("device_size", [(1, 99), (7, 163), (20, 99)], ids=str)
 @pytest.mark.parametrize("seed", range(100, 130))
 def test_random_cases_on_small_devices(seed, device_size):
     with pretending(*device_size):

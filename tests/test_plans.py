@@ -71,6 +71,13 @@ def test_large_arrays_fill_the_device(device, shape):
     assert plan_for(shape, device)[0].blocks >= 0.85 * DEVICES[device][0]
 
 
+@pytest.mark.parametrize("stage", list(Stage))
+def test_the_largest_tile_fits_the_smallest_device(stage):
+    """Backward of add+SiLU from bfloat16 to float32."""
+    problem = _native.Problem(_native.Shape(1, 10**6, 64, 1), 4, 2, 8 + 16 + 16, 0, 24, True)
+    assert _native.make_plan(problem, _native.Device(*DEVICES["A10"]), stage) is not None
+
+
 def test_what_fits_on_chip_stays_there():
     plan, _ = plan_for((1, 20_000, 320, 1))
     assert plan.rounds == 1 and plan.pinned == plan.tiles

@@ -116,6 +116,21 @@ def test_vmap_axis(implementation, case, groups):
     check_synced(case, implementation, vmap, groups, grad_inside=len(groups) == 1)
 
 
+@pytest.mark.gpu
+def test_pmap_and_shard_map_on_the_gpus_at_hand():
+    count = jax.local_device_count()
+    case = dataclasses.replace(CASE, shape=(4 * count, 3, 8))
+    check_synced(case, "cuda", lambda f: jax.pmap(f, "i"), [list(range(count))], grad_inside=True)
+    rows = PartitionSpec("i")
+    function = jax.shard_map(
+        case.function("cuda", axis_name="i"),
+        mesh=Mesh(jax.local_devices(), "i"),
+        in_specs=(specs_for(case.draw(), rows),),
+        out_specs=specs_for(["y", "mean", "var"], rows),
+    )
+    check(case, "cuda", function=function)
+
+
 @pytest.mark.parametrize("count", [4, 32])
 def test_large_mean(implementation, count):
     case = Case((256, 8))
@@ -191,6 +206,46 @@ def test_forward_mode_and_second_derivatives(mapper):
     actual = jax.jit(synced)(inputs["x"].reshape(4, 4, 8))
     for got, expected in zip(actual, derivatives(case.function("xla"), inputs["x"]), strict=True):
         assert_close(got.reshape(16, 8), expected)
+
+
+def conditional_loss(implementation):
+    """Of one device, whose scale and bias are its own."""
+    norm = Case((4, 8), activation="silu").function(implementation, axis_name="i")
+    return lambda inputs: sum(jnp.sin(output).sum() for output in norm(inputs).values())
+
+
+def check_conditional(gradients_of):
+    inputs = jax.tree.map(lambda *a: np.stack(a), *map(Case((4, 8)).draw, range(4)))
+
+    def whole(inputs):
+        x = inputs["x"]
+        mean, var = x.mean((0, 1)), x.var((0, 1))
+        z = (x - mean) / jnp.sqrt(var + 1e-5) * inputs["scale"][:, None] + inputs["bias"][:, None]
+        return jnp.sin(jax.nn.silu(z)).sum() + 4 * (jnp.sin(mean) + jnp.sin(var)).sum()
+
+    with jax.enable_x64():
+        expected = jax.device_get(jax.grad(whole)(jax.tree.map(np.float64, inputs)))
+    assert_close(gradients_of(inputs), expected)
+
+
+@on_cpu
+@maps
+def test_parameters_that_differ_between_devices(implementation, mapper):
+    losses = mapper(conditional_loss(implementation))
+    check_conditional(jax.jit(jax.grad(lambda inputs: losses(inputs).sum())))
+
+
+@pytest.mark.parametrize("inner", [lambda f: f, jax.jit, jax.checkpoint], ids=["", "jit", "remat"])
+def test_grad_after_the_vmap_has_returned(implementation, inner):
+    losses = jax.jit(vmap(inner(conditional_loss(implementation))))
+    check_conditional(jax.grad(lambda inputs: losses(inputs).sum()))
+
+
+def test_grad_after_nested_vmaps_have_returned(implementation):
+    losses = jax.jit(vmap(jax.vmap(conditional_loss(implementation))))
+    check_conditional(
+        jax.grad(lambda inputs: losses(jax.tree.map(lambda a: a[:, None], inputs)).sum())
+    )
 
 
 @maps

@@ -158,12 +158,12 @@ class _Request:
         """The output's dtype, widened until it holds the residual."""
         if self.residual is None:
             return self.dtype
-        return jnp.promote_types(self.dtype, self.residual.dtype)
+        return checks.promote(self.dtype, self.residual.dtype)
 
     @property
     def wide(self) -> np.dtype:
         """The dtype of the arithmetic."""
-        return jnp.promote_types(jnp.promote_types(self.x.dtype, self.unrounded), jnp.float32)
+        return checks.promote(self.x.dtype, self.unrounded, jnp.float32)
 
     def collapsed_shape(self) -> tuple[int, int, int] | None:
         """(outer, channels, inner), unless a reduced axis lies between feature axes."""
@@ -193,7 +193,7 @@ class _Request:
         assert shape is not None
         # A kernel's input and output have one dtype, or one of them is float32.
         dtype = self.unrounded
-        if jnp.promote_types(self.x.dtype, dtype) not in (self.x.dtype, dtype):
+        if checks.promote(self.x.dtype, dtype) not in (self.x.dtype, dtype):
             dtype = np.dtype(jnp.float32)
 
         inputs = {"x": self.x.reshape(shape)}

@@ -48,4 +48,4 @@ backward = _primitive("backward", reference.backward, always=SUMS, gradients=("d
 backward_reduce = _primitive(
     "backward_reduce", reference.backward_reduce, always=SUMS, gradients=("dy",)
 )
-backward_apply = _primitive("backward_apply", reference.backward_apply, gradients=("dy", *SUMS))
+backward_apply = _primitive("backward_apply", reference.backward_apply, gradients=("dy",))

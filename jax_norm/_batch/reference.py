@@ -81,27 +81,36 @@ def backward_reduce(options: Options, **operands: jax.Array) -> Arrays:
 
 
 def backward_apply(options: Options, **operands: jax.Array) -> Arrays:
-    g, centered = _gradient_and_centered(options, operands)
-    factor = gain(options.epsilon, operands["var"], operands.get("scale"))
-    if options.frozen:
-        dx = _spread(factor) * g
-    else:
-        count = float(max(options.count, 1))
-        slope = -factor * gain(options.epsilon, operands["var"]) * operands["dscale"]
-        if "dvar" in operands:
-            slope += 2 * operands["dvar"]
-        dx = _spread(factor) * (g - _spread(operands["dbias"] / count))
-        dx += centered * _spread(slope / count)
-        if "dmean" in operands:
-            dx += _spread(operands["dmean"] / count)
-    return {"dx": dx.astype(operands["x"].dtype), "dresidual": g.astype(options.dtype)}
+    """`dmean` and `dvar` are the moments' whole gradients, through y too."""
+    return _input_gradients(options, operands, options.count)
 
 
 def backward(options: Options, **operands: jax.Array) -> Arrays:
     outer, _, inner = operands["x"].shape[-3:]
     sums = backward_reduce(options, **operands)
-    whole = dataclasses.replace(options, count=outer * inner)
-    return sums | backward_apply(whole, **operands, **sums)
+    through_y = {} if options.frozen else sums
+    return sums | _input_gradients(options, operands | through_y, outer * inner)
+
+
+def _input_gradients(options: Options, operands: Arrays, count: int) -> Arrays:
+    def average(per_channel: jax.Array) -> jax.Array:
+        return _spread(per_channel / float(max(count, 1)))
+
+    g, centered = _gradient_and_centered(options, operands)
+    factor = gain(options.epsilon, operands["var"], operands.get("scale"))
+    if "dbias" in operands:
+        # Subtracted before scaling, so that a single value's gradient is exactly 0.
+        dx = _spread(factor) * (g - average(operands["dbias"]))
+        dx -= centered * average(
+            factor * gain(options.epsilon, operands["var"]) * operands["dscale"]
+        )
+    else:
+        dx = _spread(factor) * g
+    if "dmean" in operands:
+        dx += average(operands["dmean"])
+    if "dvar" in operands:
+        dx += centered * average(2 * operands["dvar"])
+    return {"dx": dx.astype(operands["x"].dtype), "dresidual": g.astype(options.dtype)}
 
 
 def _spread(per_channel: jax.Array) -> jax.Array:

@@ -39,7 +39,7 @@ def update_running_stats(
         raise ValueError(f"momentum must be a scalar, got shape {momentum.shape}")
 
     def blend(old: jax.Array, new: jax.Array) -> jax.Array:
-        wide = old.astype(jnp.promote_types(old.dtype, jnp.result_type(new)))
+        wide = old.astype(checks.promote(old.dtype, jnp.result_type(new)))
         blended = momentum * wide + (1 - momentum) * new
         return jnp.where(moments.count > 0, blended.astype(old.dtype), old)
 

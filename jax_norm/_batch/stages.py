@@ -4,7 +4,6 @@ Arrays are collapsed: (outer, channels, inner), or (channels,).
 """
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -19,13 +18,23 @@ from jax_norm._core.moments import Moments
 from jax_norm._core.sync import Sync
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def batch_norm(inputs: Arrays, options: Options, sync: Sync | None, demands_kernel: bool) -> Arrays:
     """Returns y. Unless `options.frozen`, where they are inputs, it returns mean and var too."""
+    # A jit here would hide the psums from vmap until its axis name is no longer bound.
+    run = _batch_norm if sync and sync.mapped_axes else _jitted_batch_norm
+    return run(inputs, options, sync, demands_kernel)
+
+
+def _batch_norm(
+    inputs: Arrays, options: Options, sync: Sync | None, demands_kernel: bool
+) -> Arrays:
     norm = _Norm(options, sync, demands_kernel, frozenset(inputs))
     # Outside the custom rule, so that JAX sums the gradients of what the devices share.
     inputs = varying.unify(inputs, also=sync.names if sync else ())
-    return with_gradient(norm.forward, norm.backward)(inputs)
+    return with_gradient(norm.forward, norm.backward, sync.mapped_axes if sync else ())(inputs)
+
+
+_jitted_batch_norm = jax.jit(_batch_norm, static_argnums=(1, 2, 3))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,29 +76,30 @@ class _Norm:
 
         if self.sync is None:
             results = primitives.backward(saved, applied + SUMS, *how, dy | dmoments)
+            if self.options.frozen:
+                results |= self._through_output(saved, results)
         else:
-            # dscale and dbias stay local, as every parameter's gradient does. dx needs their sums.
+            # dscale and dbias stay local, as every parameter's gradient does. What is summed is
+            # the moments' gradient, in which each device's own scale has a part.
             results = primitives.backward_reduce(saved, SUMS, *how, dy)
-            x = saved["x"]
-            sums = self.sync.sum(*results.values())
-            dmoment_sums = self.sync.total_gradient(list(dmoments.values()), x)
-            totals = dict(zip([*results, *dmoments], [*sums, *dmoment_sums], strict=True))
-            whole = dataclasses.replace(self.options, count=_count(x) * self.sync.size)
+            totals = self.sync.sum_gradients(self._through_output(saved, results), dmoments)
+            whole = dataclasses.replace(self.options, count=_count(saved["x"]) * self.sync.size)
             results |= primitives.backward_apply(
                 saved, applied, whole, self.demands_kernel, dy | totals
             )
 
-        if self.options.frozen:
-            inverse_std = reference.gain(self.options.epsilon, saved["var"])
-            gain = reference.gain(self.options.epsilon, saved["var"], saved.get("scale"))
-            results["dmean"] = -gain * results["dbias"]
-            results["dvar"] = -0.5 * gain * inverse_std * results["dscale"]
         results.setdefault("dresidual", gradients["y"])
         dtypes = {name: array.dtype for name, array in saved.items()}
         return {
             name: results[f"d{name}"].astype(dtypes.get(name, self.options.dtype))
             for name in sorted(self.input_names)
         }
+
+    def _through_output(self, saved: Arrays, sums: Arrays) -> Arrays:
+        """The gradients that reach the moments through y."""
+        inverse_std = reference.gain(self.options.epsilon, saved["var"])
+        gain = reference.gain(self.options.epsilon, saved["var"], saved.get("scale"))
+        return {"dmean": -gain * sums["dbias"], "dvar": -0.5 * gain * inverse_std * sums["dscale"]}
 
 
 def _count(x: jax.Array) -> int:

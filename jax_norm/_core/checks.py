@@ -22,6 +22,12 @@ def float_dtype(name: str, dtype: Any) -> np.dtype:
     raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, got {dtype}")
 
 
+def promote(*dtypes: Any) -> np.dtype:
+    """The dtype that holds all of these, also where the user has made promotion strict."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*map(jnp.dtype, dtypes))
+
+
 def array(name: str, value: Any) -> jax.Array:
     try:
         return jnp.asarray(value)

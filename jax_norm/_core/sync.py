@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_norm._core import varying
+from jax_norm._core.kernel import Arrays
 from jax_norm._core.moments import Moments, pool
 
 # Up to this many devices, each sends its moments in a slot of its own, in one psum. That message
@@ -26,7 +27,7 @@ class Sync:
     names: tuple[Hashable, ...]
     groups: tuple[tuple[int, ...], ...] | None
     size: int  # Of one group.
-    is_mesh: bool  # Whether pmap or shard_map bound all the names.
+    mapped_axes: tuple[tuple[Hashable, int], ...]  # Name and size of those that vmap bound.
 
     @classmethod
     def create(cls, axis_name: Any, axis_index_groups: Any) -> "Sync | None":
@@ -43,10 +44,10 @@ class Sync:
                 f"got {axis_name!r}"
             ) from None
         groups = None if axis_index_groups is None else _check_groups(axis_index_groups, size)
-        is_mesh = all(map(varying.is_mesh_axis, names))
-        return cls(names, groups, len(groups[0]) if groups else size, is_mesh)
+        mapped = tuple((n, jax.lax.axis_size(n)) for n in names if not varying.is_mesh_axis(n))
+        return cls(names, groups, len(groups[0]) if groups else size, mapped)
 
-    def sum(self, *arrays: jax.Array) -> Sequence[jax.Array]:
+    def _sum(self, *arrays: jax.Array) -> Sequence[jax.Array]:
         """Sums arrays of one shape over each group, in one collective."""
         return jnp.unstack(self._psum(jnp.stack(arrays)))
 
@@ -55,31 +56,40 @@ class Sync:
         if self.size <= _MAX_SLOTS:
             slots = _in_slot(jnp.stack(local), self._place(1), self.size)
             local = Moments(*jnp.unstack(self._psum(slots), axis=1))
-            count = local.count.sum(0)
+            count = local.count.sum(0, keepdims=True)
             weight = local.count / jnp.maximum(count, 1)
-            moments = pool(local.mean, local.var, lambda *xs: [(weight * x).sum(0) for x in xs])
-            return Moments(*moments, count)
+            mean, var = pool(
+                local.mean, local.var, lambda *xs: [(weight * x).sum(0, keepdims=True) for x in xs]
+            )
+            return Moments(mean[0], var[0], count[0])
 
         counts = []
 
         def average(*arrays: jax.Array) -> list[jax.Array]:
-            count, *sums = self.sum(local.count, *(local.count * array for array in arrays))
+            count, *sums = self._sum(local.count, *(local.count * array for array in arrays))
             counts.append(count)
             return [total / jnp.maximum(count, 1) for total in sums]
 
         return Moments(*pool(local.mean, local.var, average), counts[0])
 
-    def total_gradient(self, gradients: Sequence[jax.Array], x: jax.Array) -> Sequence[jax.Array]:
-        """From the gradients of merged moments as each device has them, to their sum."""
-        # Over an axis where shard_map knows that the moments are equal, JAX has summed already.
-        summed = varying.axes_of(x) - varying.axes_of(gradients[0])
-        names = tuple(name for name in self.names if name not in summed)
-        return dataclasses.replace(self, names=names).sum(*gradients) if names else gradients
+    def sum_gradients(self, local: Arrays, of_merged: Arrays) -> Arrays:
+        """The whole group's gradients of the merged moments, in one collective.
+
+        `local` has this device's part, and `of_merged` what the caller gave for the moments.
+        """
+        # Where shard_map knows that the moments are equal on all devices, JAX has summed those.
+        name = next(iter(local))
+        if varying.axes_of(local[name]) == varying.axes_of(of_merged[name]):
+            return dict(
+                zip(local, self._sum(*(local[k] + of_merged[k] for k in local)), strict=True)
+            )
+        totals = zip(local, self._sum(*local.values()), strict=True)
+        return {name: total + of_merged[name] for name, total in totals}
 
     def _psum(self, array: jax.Array) -> jax.Array:
         if self.groups is None:
             return jax.lax.psum(array, self.names)
-        if self.is_mesh and not varying.axes_of(array):
+        if not self.mapped_axes and not varying.axes_of(array):
             return jax.lax.psum(array, self.names, axis_index_groups=self.groups)
         # JAX has no grouped psum under vmap or check_vma, so each group sums in a slot of its own.
         group, count = self._place(0), len(self.groups)

@@ -111,8 +111,8 @@ ffi::Error backward(Call& call, cudaStream_t stream) {
   const Need through_moments = only_if(kApplies && !args.frozen, kOptional);
   args.dmean = read.per_channel("dmean", through_moments, /*is_result=*/false);
   args.dvar = read.per_channel("dvar", through_moments, /*is_result=*/false);
-  args.dscale = read.per_channel("dscale", kRequired, /*is_result=*/kReduces);
-  args.dbias = read.per_channel("dbias", kRequired, /*is_result=*/kReduces);
+  args.dscale = read.per_channel("dscale", only_if(kReduces, kRequired), /*is_result=*/true);
+  args.dbias = read.per_channel("dbias", only_if(kReduces, kRequired), /*is_result=*/true);
   args.dx = read.output("dx", only_if(kApplies, kOptional), args.x_dtype);
   const bool is_gated = args.gate || args.residual;
   args.dresidual = read.output("dresidual", only_if(kApplies && is_gated, kOptional), args.y_dtype);

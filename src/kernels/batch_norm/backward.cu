@@ -69,7 +69,7 @@ class Backward : public Variant {
     owned_.load_moments(args_, index);
     if (args_.dmean) dmean_ = args_.dmean[index];
     if (args_.dvar) dvar_ = args_.dvar[index];
-    if (plan_.stage == slab::Stage::kApply) {
+    if (plan_.stage == slab::Stage::kApply && args_.dscale) {
       dscale_ = args_.dscale[index];
       dbias_ = args_.dbias[index];
     }

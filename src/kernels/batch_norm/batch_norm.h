@@ -38,8 +38,10 @@ struct BackwardArgs : Common {
   const void* dy;
   const float* dmean;  // The gradients of the returned moments.
   const float* dvar;
-  bool frozen;    // The statistics do not depend on x. Then the reducing pass also writes dx.
-  float* dscale;  // Written, unless the launch only applies. Then they are read.
+  bool frozen;  // The statistics do not depend on x. Then the reducing pass also writes dx.
+  // A launch that only applies reads these two. Without them, dmean and dvar must include the part
+  // of the moments' gradients that comes through y.
+  float* dscale;
   float* dbias;
   void* dx;
   void* dresidual;
