@@ -113,9 +113,6 @@ class BatchNorm(nn.BatchNorm):
                 "force_float32_reductions=False"
             )
         if residual is not None:
-            if jnp.shape(residual) != y.shape:
-                raise ValueError(
-                    f"residual must have the shape of x, {y.shape}, got {jnp.shape(residual)}"
-                )
+            checks.same_shape("residual", checks.array("residual", residual), y.shape, "x")
             y = jnp.asarray(y + residual, self.dtype)
         return activate(y, self.activation)

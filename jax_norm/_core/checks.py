@@ -35,12 +35,17 @@ def array(name: str, value: Any) -> jax.Array:
         raise TypeError(f"{name} must be an array, got {type(value).__name__}") from None
 
 
-def float_array(name: str, value: Any, shape: tuple[int, ...] | None = None, of: str = "") -> Any:
+def same_shape(name: str, value: jax.Array, shape: tuple[int, ...], of: str) -> None:
     """`of` says where the expected shape comes from."""
+    if value.shape != shape:
+        raise ValueError(f"{name} must have the shape of {of}, {shape}, got {value.shape}")
+
+
+def float_array(name: str, value: Any, shape: tuple[int, ...] | None = None, of: str = "") -> Any:
     value = array(name, value)
     float_dtype(name, value.dtype)
-    if shape is not None and value.shape != shape:
-        raise ValueError(f"{name} must have the shape of {of}, {shape}, got {value.shape}")
+    if shape is not None:
+        same_shape(name, value, shape, of)
     return value
 
 

@@ -1,7 +1,7 @@
 """Statistics and gradients over a named axis. Every collective is a psum."""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -47,10 +47,6 @@ class Sync:
         mapped = tuple((n, jax.lax.axis_size(n)) for n in names if not varying.is_mesh_axis(n))
         return cls(names, groups, len(groups[0]) if groups else size, mapped)
 
-    def _sum(self, *arrays: jax.Array) -> Sequence[jax.Array]:
-        """Sums arrays of one shape over each group, in one collective."""
-        return jnp.unstack(self._psum(jnp.stack(arrays)))
-
     def merge(self, local: Moments) -> Moments:
         """The whole group's moments. Counts may differ, and may be zero."""
         if self.size <= _MAX_SLOTS:
@@ -66,7 +62,8 @@ class Sync:
         counts = []
 
         def average(*arrays: jax.Array) -> list[jax.Array]:
-            count, *sums = self._sum(local.count, *(local.count * array for array in arrays))
+            weighted = jnp.stack([local.count, *(local.count * array for array in arrays)])
+            count, *sums = jnp.unstack(self._psum(weighted))
             counts.append(count)
             return [total / jnp.maximum(count, 1) for total in sums]
 
@@ -77,14 +74,13 @@ class Sync:
 
         `local` has this device's part, and `of_merged` what the caller gave for the moments.
         """
-        # Where shard_map knows that the moments are equal on all devices, JAX has summed those.
-        name = next(iter(local))
-        if varying.axes_of(local[name]) == varying.axes_of(of_merged[name]):
-            return dict(
-                zip(local, self._sum(*(local[k] + of_merged[k] for k in local)), strict=True)
-            )
-        totals = zip(local, self._sum(*local.values()), strict=True)
-        return {name: total + of_merged[name] for name, total in totals}
+        parts, given = (
+            jnp.stack([arrays[name] for name in local]) for arrays in (local, of_merged)
+        )
+        # Where shard_map knows that the moments are equal on all devices, JAX has summed `given`.
+        is_summed = varying.axes_of(given) != varying.axes_of(parts)
+        totals = self._psum(parts) + given if is_summed else self._psum(parts + given)
+        return dict(zip(local, jnp.unstack(totals), strict=True))
 
     def _psum(self, array: jax.Array) -> jax.Array:
         if self.groups is None:
