@@ -46,10 +46,17 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   src/bindings/call.cc
   src/bindings/device.cc
   src/bindings/module.cc
+  src/bindings/row_norm.cc
   src/bindings/run_slabs.cc
   src/kernels/batch_norm/backward.cu
   src/kernels/batch_norm/describe.cc
   src/kernels/batch_norm/forward.cu
+  src/kernels/row/merge.cu
+  src/kernels/row/plan.cc
+  src/kernels/row/planner.cc
+  src/kernels/row_norm/backward.cu
+  src/kernels/row_norm/describe.cc
+  src/kernels/row_norm/forward.cu
   src/kernels/slab/plan.cc
   src/kernels/slab/planner.cc)
 target_include_directories(_native PRIVATE src)

@@ -10,57 +10,49 @@ namespace {
 using slab::Stage;
 using enum Need;
 
-Need only_if(bool condition, Need need) { return condition ? need : kForbidden; }
-
 // Reads what both directions have, and sizes the other arrays from x.
 class Reader {
  public:
   Reader(Call& call, batch_norm::Common& args) : call_(call), args_(args) {
-    const auto x = call.find_operand("x");
-    const bool is_usable = x && x->dimensions().size() >= 3 && x->element_count() > 0;
-    call.require(is_usable, "x", "must be (..., outer, channels, inner), and not empty");
-    if (!is_usable) return;
-    const auto minor = x->dimensions().last(3);
-    elements_ = x->element_count();
-    args.shape = {elements_ / (minor[0] * minor[1] * minor[2]), minor[0], minor[1], minor[2]};
-    args.inverse_count = 1.0 / (minor[0] * minor[2]);
-    args.x = x->untyped_data();
-    args.x_dtype = call.dtype_of("x", *x);
+    const auto sizes = call.shape_of_x("(..., outer, channels, inner)");
+    args.shape = {sizes[0], sizes[1], sizes[2], sizes[3]};
+    elements_ = sizes[0] * sizes[1] * sizes[2] * sizes[3];
+    args.inverse_count = 1.0 / (args.shape.outer * args.shape.inner);
+    std::tie(args.x, args.x_dtype) = call.floats("x", kRequired, /*is_result=*/false, elements_);
     args.y_dtype = call.dtype_attribute("dtype");
     call.require(
         args.x_dtype == args.y_dtype || args.x_dtype == DType::kF32 || args.y_dtype == DType::kF32,
         "dtype", "must be x's, unless one of the two is float32");
     args.activation = call.activation();
-    args.epsilon = call.attribute<float>("epsilon");
-    call.require(args.epsilon >= 0, "epsilon", "must not be negative");
-    args.scale = call.parameter("scale", channels());
-    args.bias = call.parameter("bias", channels());
+    args.epsilon = call.epsilon();
+    args.scale = parameter("scale");
+    args.bias = parameter("bias");
     args.gate_bytes = batch_norm::gate_bytes(args.shape);
   }
 
   void* input(std::string_view name, Need need, DType dtype) {
-    return call_.operand(name, need, to_ffi(dtype), elements_);
+    return call_.buffer(name, need, /*is_result=*/false, to_ffi(dtype), elements_);
   }
 
   void* output(std::string_view name, Need need, DType dtype) {
-    return call_.result(name, need, to_ffi(dtype), elements_);
+    return call_.buffer(name, need, /*is_result=*/true, to_ffi(dtype), elements_);
   }
 
   float* per_channel(std::string_view name, Need need, bool is_result) {
-    return static_cast<float*>(find(name, need, is_result, ffi::F32, channels()));
+    return static_cast<float*>(call_.buffer(name, need, is_result, ffi::F32, channels()));
   }
 
   uint8_t* gate(Need need, bool is_result) {
     const int64_t bytes = args_.shape.samples * args_.gate_bytes;
-    return static_cast<uint8_t*>(find("gate", need, is_result, ffi::U8, bytes));
+    return static_cast<uint8_t*>(call_.buffer("gate", need, is_result, ffi::U8, bytes));
   }
 
  private:
   int64_t channels() const { return args_.shape.samples * args_.shape.channels; }
 
-  void* find(std::string_view name, Need need, bool is_result, ffi::DataType dtype, int64_t size) {
-    return is_result ? call_.result(name, need, dtype, size)
-                     : call_.operand(name, need, dtype, size);
+  Parameter parameter(std::string_view name) {
+    const auto [data, dtype] = call_.floats(name, kOptional, /*is_result=*/false, channels());
+    return {data, dtype};
   }
 
   Call& call_;

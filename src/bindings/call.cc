@@ -63,19 +63,27 @@ void* Call::check(std::string_view name, const std::optional<ffi::AnyBuffer>& bu
   return error_.empty() ? buffer->untyped_data() : nullptr;
 }
 
-void* Call::operand(std::string_view name, Need need, ffi::DataType dtype, int64_t elements) {
-  return check(name, find_operand(name), need, dtype, elements);
+std::array<int64_t, 4> Call::shape_of_x(std::string_view form) {
+  const auto x = find_operand("x");
+  if (!x || x->dimensions().size() < 3 || x->element_count() == 0) {
+    require(false, "x", "must be " + std::string(form) + ", and not empty");
+    return {1, 1, 1, 1};
+  }
+  const auto minor = x->dimensions().last(3);
+  const int64_t elements = x->element_count();
+  return {elements / (minor[0] * minor[1] * minor[2]), minor[0], minor[1], minor[2]};
 }
 
-void* Call::result(std::string_view name, Need need, ffi::DataType dtype, int64_t elements) {
-  return check(name, find_result(name), need, dtype, elements);
+void* Call::buffer(std::string_view name, Need need, bool is_result, ffi::DataType dtype,
+                   int64_t elements) {
+  return check(name, is_result ? find_result(name) : find_operand(name), need, dtype, elements);
 }
 
-Parameter Call::parameter(std::string_view name, int64_t elements) {
-  const auto buffer = find_operand(name);
-  if (!buffer) return {};
-  const DType dtype = dtype_of(name, *buffer);
-  return {check(name, buffer, Need::kOptional, to_ffi(dtype), elements), dtype};
+std::pair<void*, DType> Call::floats(std::string_view name, Need need, bool is_result,
+                                     int64_t elements) {
+  const auto found = is_result ? find_result(name) : find_operand(name);
+  const DType dtype = found ? dtype_of(name, *found) : DType::kF32;
+  return {check(name, found, need, to_ffi(dtype), elements), dtype};
 }
 
 void* Call::workspace(int64_t bytes) {
@@ -91,6 +99,12 @@ Activation Call::activation() {
   if (name == "silu") return Activation::kSilu;
   require(name == "none", "activation", "must be none, relu or silu");
   return Activation::kNone;
+}
+
+float Call::epsilon() {
+  const float value = attribute<float>("epsilon");
+  require(value >= 0, "epsilon", "must not be negative");
+  return value;
 }
 
 DType Call::dtype_attribute(std::string_view name) {

@@ -1,6 +1,7 @@
 // Checked access to one custom call's buffers and attributes.
 #pragma once
 
+#include <array>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -14,6 +15,8 @@ namespace ffi = xla::ffi;
 
 enum class Need { kRequired, kOptional, kForbidden };
 
+inline Need only_if(bool condition, Need need) { return condition ? need : Need::kForbidden; }
+
 // Buffers go by name: the attributes `operands` and `results` list them, separated by spaces.
 //
 // The first failed check is kept and later requests return nulls, so a handler reads everything
@@ -22,11 +25,15 @@ class Call {
  public:
   Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes);
 
-  std::optional<ffi::AnyBuffer> find_operand(std::string_view name);
+  // The product of x's leading axes, and its last three. All 1 if x does not have that `form`.
+  std::array<int64_t, 4> shape_of_x(std::string_view form);
 
-  void* operand(std::string_view name, Need need, ffi::DataType dtype, int64_t elements);
-  void* result(std::string_view name, Need need, ffi::DataType dtype, int64_t elements);
-  Parameter parameter(std::string_view name, int64_t elements);
+  void* buffer(std::string_view name, Need need, bool is_result, ffi::DataType dtype,
+               int64_t elements);
+
+  // A buffer of any of the three float dtypes.
+  std::pair<void*, DType> floats(std::string_view name, Need need, bool is_result,
+                                 int64_t elements);
   void* workspace(int64_t bytes);
 
   template <class T>
@@ -37,7 +44,7 @@ class Call {
   }
   Activation activation();
   DType dtype_attribute(std::string_view name);
-  DType dtype_of(std::string_view name, const ffi::AnyBuffer& buffer);
+  float epsilon();
 
   void require(bool condition, std::string_view name, std::string_view complaint);
 
@@ -45,7 +52,9 @@ class Call {
   ffi::Error finish();
 
  private:
+  std::optional<ffi::AnyBuffer> find_operand(std::string_view name);
   std::optional<ffi::AnyBuffer> find_result(std::string_view name);
+  DType dtype_of(std::string_view name, const ffi::AnyBuffer& buffer);
   void* check(std::string_view name, const std::optional<ffi::AnyBuffer>& buffer, Need need,
               ffi::DataType dtype, int64_t elements);
 

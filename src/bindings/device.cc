@@ -6,11 +6,11 @@ namespace jax_norm {
 namespace {
 
 std::mutex pretence_mutex;
-std::optional<slab::Device> pretence;
+std::optional<Device> pretence;
 
 }  // namespace
 
-cudaError_t query_device(slab::Device& device) {
+cudaError_t query_device(Device& device) {
   if (std::lock_guard lock(pretence_mutex); pretence) {
     device = *pretence;
     return cudaSuccess;
@@ -24,11 +24,12 @@ cudaError_t query_device(slab::Device& device) {
   };
   device = {.multiprocessors = read(cudaDevAttrMultiProcessorCount),
             .shared_bytes = read(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-            .l2_bytes = read(cudaDevAttrL2CacheSize)};
+            .l2_bytes = read(cudaDevAttrL2CacheSize),
+.has_clusters = read(cudaDevAttrClusterLaunch) != 0};
   return error;
 }
 
-void pretend_device(std::optional<slab::Device> device) {
+void pretend_device(std::optional<Device> device) {
   std::lock_guard lock(pretence_mutex);
   pretence = device;
 }

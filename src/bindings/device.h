@@ -6,16 +6,16 @@
 #include <optional>
 #include <string>
 
-#include "kernels/slab/plan.h"
+#include "kernels/device.h"
 
 namespace jax_norm {
 
 // Describes the calling thread's current device.
-cudaError_t query_device(slab::Device& device);
+cudaError_t query_device(Device& device);
 
 // Makes query_device report this device instead, so that tests reach the plans of large tensors,
 // and of other GPUs, with small ones.
-void pretend_device(std::optional<slab::Device> device);
+void pretend_device(std::optional<Device> device);
 
 // Why the CUDA runtime cannot start, or nothing. Creates no context.
 std::optional<std::string> runtime_error();

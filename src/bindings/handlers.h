@@ -14,6 +14,7 @@ namespace jax_norm {
 using Handlers = std::vector<std::pair<std::string, XLA_FFI_Handler*>>;
 
 Handlers batch_norm_handlers();
+Handlers row_norm_handlers();
 
 // Makes an FFI handler of `kBody`. Bodies only enqueue kernels, so CUDA graphs can record them.
 template <ffi::Error (*kBody)(Call&, cudaStream_t)>

@@ -5,6 +5,7 @@
 
 #include "bindings/device.h"
 #include "bindings/handlers.h"
+#include "kernels/row/planner.h"
 #include "kernels/slab/planner.h"
 
 namespace jax_norm {
@@ -15,13 +16,15 @@ using namespace nb::literals;
 
 nb::dict handlers() {
   nb::dict capsules;
-  for (const auto& [target, function] : batch_norm_handlers()) {
-    capsules[target.c_str()] = nb::capsule(reinterpret_cast<void*>(function));
+  for (const Handlers& of_norm : {batch_norm_handlers(), row_norm_handlers()}) {
+    for (const auto& [target, function] : of_norm) {
+      capsules[target.c_str()] = nb::capsule(reinterpret_cast<void*>(function));
+    }
   }
   return capsules;
 }
 
-void bind_planner(nb::module_& module) {
+void bind_slab_planner(nb::module_& module) {
   using namespace slab;
   nb::enum_<Stage>(module, "Stage")
       .value("FUSED", Stage::kFused)
@@ -30,8 +33,6 @@ void bind_planner(nb::module_& module) {
   nb::class_<Shape>(module, "Shape")
       .def(nb::init<int64_t, int64_t, int64_t, int64_t>(), "samples"_a, "outer"_a, "channels"_a,
            "inner"_a);
-  nb::class_<Device>(module, "Device")
-      .def(nb::init<int, int, int64_t>(), "multiprocessors"_a, "shared_bytes"_a, "l2_bytes"_a);
   nb::class_<Problem>(module, "Problem")
       .def(nb::init<Shape, int, int, int, int, int, bool>(), "shape"_a, "pack"_a, "element_bytes"_a,
            "kept_bytes"_a, "late_bytes"_a, "written_bytes"_a, "has_residual"_a);
@@ -49,6 +50,43 @@ void bind_planner(nb::module_& module) {
       .def_prop_ro("cooperative", &Plan::cooperative);
   module.def("choose_pack", &choose_pack, "shape"_a, "widest_element_bytes"_a, "aligned"_a);
   module.def("make_plan", &make_plan);
+}
+
+void bind_row_planner(nb::module_ module) {
+  using namespace row;
+  nb::class_<Shape>(module, "Shape")
+      .def(nb::init<int64_t, int64_t, int64_t, int64_t>(), "samples"_a, "rows"_a, "heads"_a,
+           "width"_a);
+  nb::class_<Variant>(module, "Variant").def(nb::init<int, bool>(), "pack"_a, "lean"_a);
+  nb::class_<Problem>(module, "Problem")
+      .def(nb::init<Shape, Variant, int, int, int, int, int, bool>(), "shape"_a, "variant"_a,
+           "stage_units"_a, "row_bytes"_a, "tables"_a, "sums"_a, "shared_sums"_a, "backward"_a);
+  nb::class_<Plan>(module, "Plan")
+      .def_ro("lanes", &Plan::lanes)
+      .def_ro("groups", &Plan::groups)
+      .def_ro("teams", &Plan::teams)
+      .def_ro("parts", &Plan::parts)
+      .def_ro("depth", &Plan::depth)
+      .def_ro("clustered", &Plan::clustered)
+      .def_ro("chunks", &Plan::chunks)
+      .def_ro("strands", &Plan::strands)
+      .def_ro("iterations", &Plan::iterations)
+      .def_ro("shared_bytes", &Plan::shared_bytes)
+      .def_prop_ro("blocks", &Plan::blocks);
+  // As if any multiprocessors could form a cluster.
+  module.def("make_plan", [](const Problem& problem, const Device& device) {
+    return make_plan(problem, device, [&](const Plan& plan) {
+      return resident_blocks(problem, device, plan) * device.multiprocessors / plan.parts;
+    });
+  });
+  module.def("workspace_bytes",
+             [](const Shape& shape, int sums) { return lay_out_workspace(shape, sums).bytes; });
+}
+
+void bind_device(nb::module_& module) {
+  nb::class_<Device>(module, "Device")
+      .def(nb::init<int, int, int64_t, bool>(), "multiprocessors"_a, "shared_bytes"_a, "l2_bytes"_a,
+           "has_clusters"_a = false);
   module.def("pretend_device", &pretend_device, "device"_a.none());
 }
 
@@ -61,5 +99,7 @@ NB_MODULE(_native, module) {
   module.def("handlers", &jax_norm::handlers);
   module.def("runtime_error", &jax_norm::runtime_error);
   module.attr("SLAB_WORKSPACE_BYTES") = jax_norm::slab::kWorkspaceBytes;
-  jax_norm::bind_planner(module);
+  jax_norm::bind_device(module);
+  jax_norm::bind_slab_planner(module);
+  jax_norm::bind_row_planner(module.def_submodule("row"));
 }

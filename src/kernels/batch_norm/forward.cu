@@ -162,9 +162,9 @@ cudaError_t launch(const ForwardArgs& args, const slab::Launch& launch) {
     if (cudaError_t error = slab::launch<Op>(without_gate, launch)) return error;
     cudaLaunchConfig_t config = {};
     constexpr int kWarps = 8;
-    const int64_t warps_a_sample = slab::ceil_div(args.gate_bytes, 32);
+    const int64_t warps_a_sample = ceil_div(args.gate_bytes, 32);
     config.blockDim = kWarps * 32;
-    config.gridDim = slab::ceil_div(args.shape.samples * warps_a_sample, kWarps);
+    config.gridDim = ceil_div(args.shape.samples * warps_a_sample, kWarps);
     config.stream = launch.stream;
     return cudaLaunchKernelEx(&config, gate_from_output<typename T::Y>, args, warps_a_sample);
   });

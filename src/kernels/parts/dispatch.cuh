@@ -43,13 +43,11 @@ cudaError_t dispatch(DType x, DType y, int pack, bool planar, Visit visit) {
   using bf16 = __nv_bfloat16;
   if (x == kF32 && y == kF32) return dispatch_pack<float, float>(pack, planar, visit);
   if (x == kBF16 && y == kBF16) return dispatch_pack<bf16, bf16>(pack, planar, visit);
-#if !FEW
   if (x == kF16 && y == kF16) return dispatch_pack<__half, __half>(pack, planar, visit);
   if (x == kBF16 && y == kF32) return dispatch_pack<bf16, float>(pack, planar, visit);
   if (x == kF16 && y == kF32) return dispatch_pack<__half, float>(pack, planar, visit);
   if (x == kF32 && y == kBF16) return dispatch_pack<float, bf16>(pack, planar, visit);
   if (x == kF32 && y == kF16) return dispatch_pack<float, __half>(pack, planar, visit);
-#endif
   return cudaErrorInvalidValue;
 }
 

@@ -6,6 +6,8 @@
 
 namespace jax_norm {
 
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
 // For divisors and dividends below 2^31, after Granlund and Montgomery.
 struct Divisor {
   uint32_t value, multiplier, shift;

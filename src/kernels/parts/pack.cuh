@@ -52,6 +52,17 @@ __device__ void widen(const uint32_t (&words)[kWords], float (&values)[V]) {
 }
 
 template <class T, int V>
+__device__ void round_to(float (&values)[V]) {
+  if constexpr (sizeof(T) == 2) {
+    uint32_t words[V / 2];
+#pragma unroll
+    for (int i = 0; i < V / 2; ++i) words[i] = narrow_pair<T>(values[2 * i], values[2 * i + 1]);
+    widen<T>(words, values);
+  }
+}
+
+// Streaming data does not push what a kernel still needs out of L2.
+template <bool kStreaming = true, class T, int V>
 __device__ void store(T* to, const float (&values)[V]) {
   if constexpr (V == 1) {
     *to = static_cast<T>(values[0]);
@@ -65,22 +76,34 @@ __device__ void store(T* to, const float (&values)[V]) {
         pack.words[i] = __float_as_uint(values[i]);
       }
     }
-    // As streaming data, so that it does not push what the second pass still needs out of L2.
     using Bits = std::conditional_t<sizeof(pack) == 16, uint4, uint2>;
-    __stcs(reinterpret_cast<Bits*>(to), reinterpret_cast<const Bits&>(pack));
+    if constexpr (kStreaming) {
+      __stcs(reinterpret_cast<Bits*>(to), reinterpret_cast<const Bits&>(pack));
+    } else {
+      __stwb(reinterpret_cast<Bits*>(to), reinterpret_cast<const Bits&>(pack));
+    }
+  }
+}
+
+// Calls visit(T{}) with the dtype's element type.
+template <bool kMayBeFloat = true, class Visit>
+__device__ __forceinline__ void with_type(DType dtype, Visit visit) {
+  if (dtype == DType::kBF16) {
+    visit(__nv_bfloat16{});
+  } else if (!kMayBeFloat || dtype == DType::kF16) {
+    visit(__half{});
+  } else if constexpr (kMayBeFloat) {
+    visit(0.0f);
   }
 }
 
 __device__ inline float load(const Parameter& parameter, int64_t index, float if_absent) {
-  if (parameter.data == nullptr) return if_absent;
-  switch (parameter.dtype) {
-    case DType::kBF16:
-      return static_cast<float>(static_cast<const __nv_bfloat16*>(parameter.data)[index]);
-    case DType::kF16:
-      return static_cast<float>(static_cast<const __half*>(parameter.data)[index]);
-    default:
-      return static_cast<const float*>(parameter.data)[index];
-  }
+  float value = if_absent;
+  if (parameter.data == nullptr) return value;
+  with_type(parameter.dtype, [&]<class T>(T) {
+    value = static_cast<float>(static_cast<const T*>(parameter.data)[index]);
+  });
+  return value;
 }
 
 }  // namespace jax_norm

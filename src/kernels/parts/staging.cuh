@@ -19,6 +19,15 @@ __device__ void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+// The same for a count up to 4 that is known only at run time.
+__device__ inline void await_copies_but(int pending) {
+  if (pending >= 4) return await_copies<4>();
+  if (pending == 3) return await_copies<3>();
+  if (pending == 2) return await_copies<2>();
+  if (pending == 1) return await_copies<1>();
+  await_copies<0>();
+}
+
 // An address in shared memory. With pointers, the compiler rederives the base at every use.
 using SharedAddress = uint32_t;
 
@@ -26,6 +35,23 @@ __device__ inline SharedAddress address_of(const void* shared) {
   SharedAddress address = __cvta_generic_to_shared(shared);
   asm volatile("" : "+r"(address));
   return address;
+}
+
+// Reads only the first `bytes`, and fills up with zeros. The policy applies to 16-byte copies.
+template <int kBytes>
+__device__ void copy_async(SharedAddress to, const void* from, int bytes = kBytes,
+                           CachePolicy policy = 0) {
+  if constexpr (kBytes == 16) {
+    // The mask changes no address. It stops ptxas 13.0 from folding a uniform register into this
+    // one, which together with a cache hint makes an illegal instruction.
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to & ~15u),
+                 "l"(from), "r"(bytes), "l"(policy)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes),
+                 "r"(bytes)
+                 : "memory");
+  }
 }
 
 // One array's place in a tile: a pack of V elements for each thread of the block.
@@ -42,24 +68,10 @@ class Staged {
         slot_(bytes_before * blockDim.x + kSlotBytes * threadIdx.x) {}
 
   __device__ void fetch(SharedAddress tile, int64_t offset, CachePolicy policy) const {
-    const SharedAddress to = tile + slot_;
-    const auto* from = reinterpret_cast<const char*>(array_ + offset);
-    if constexpr (kBytes == 16) {
-      // The mask changes no address. It stops ptxas 13.0 from folding a uniform register into this
-      // one, which together with a cache hint makes an illegal instruction.
-      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to & ~15u),
-                   "l"(from), "l"(policy)
-                   : "memory");
-    } else if constexpr (kBytes >= 4) {
-      asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(kBytes)
-                   : "memory");
-    } else {
-      // The last operand stops the read at the pack's end, which may be the array's.
-      const int skip = place_in_word(offset);
-      asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from - skip),
-                   "r"(skip + kBytes)
-                   : "memory");
-    }
+    // A read stops at the pack's end, which may be the array's.
+    const int skip = place_in_word(offset);
+    const char* from = reinterpret_cast<const char*>(array_ + offset) - skip;
+    copy_async<kSlotBytes>(tile + slot_, from, skip + kBytes, policy);
   }
 
   __device__ void prefetch_to_l2(int64_t offset) const {

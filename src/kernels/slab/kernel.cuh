@@ -12,6 +12,7 @@
 
 #include <cooperative_groups.h>
 
+#include "kernels/parts/launch.cuh"
 #include "kernels/slab/channels.cuh"
 #include "kernels/slab/launch.h"
 
@@ -85,22 +86,9 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
 template <class Op>
 cudaError_t launch(const typename Op::Args& args, const Launch& launch) {
   const Plan& plan = launch.plan;
-  // Always the device's limit: host threads that share the kernel must not lower it for each other.
-  const cudaError_t error = cudaFuncSetAttribute(
-      kernel<Op>, cudaFuncAttributeMaxDynamicSharedMemorySize, launch.shared_limit);
-  if (error != cudaSuccess) return error;
-
-  cudaLaunchAttribute attribute = {};
-  attribute.id = cudaLaunchAttributeCooperative;
-  attribute.val.cooperative = 1;
-  cudaLaunchConfig_t config = {};
-  config.gridDim = plan.blocks();
-  config.blockDim = plan.threads();
-  config.dynamicSmemBytes = plan.shared_bytes;
-  config.stream = launch.stream;
-  config.attrs = &attribute;
-  config.numAttrs = plan.cooperative() ? 1 : 0;
-  return cudaLaunchKernelEx(&config, kernel<Op>, args, plan, launch.workspace);
+  LaunchConfig config(plan.blocks(), plan.threads(), plan.shared_bytes, launch.stream);
+  if (plan.cooperative()) config.make_cooperative();
+  return config.launch(kernel<Op>, launch.shared_limit, args, plan, launch.workspace);
 }
 
 }  // namespace jax_norm::slab

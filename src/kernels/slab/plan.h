@@ -13,6 +13,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "kernels/device.h"
 #include "kernels/parts/divisor.h"
 
 namespace jax_norm::slab {
@@ -32,8 +33,6 @@ constexpr int depth_for(int pack_bytes) { return pack_bytes == 16 ? 4 : pack_byt
 
 // Shared memory that one thread needs for a pack.
 constexpr int slot_bytes(int pack_bytes) { return pack_bytes < 4 ? 4 : pack_bytes; }
-
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 struct Shape {
   int64_t samples, outer, channels, inner;
@@ -57,13 +56,6 @@ struct Problem {
   int written_bytes;  // Of output, a thread and tile.
   bool has_residual;
   auto operator<=>(const Problem&) const = default;
-};
-
-struct Device {
-  int multiprocessors;
-  int shared_bytes;  // The most that one block can have.
-  int64_t l2_bytes;
-  auto operator<=>(const Device&) const = default;
 };
 
 // What the planner is free to choose.

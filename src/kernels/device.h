@@ -1,0 +1,17 @@
+// What planners need to know about a GPU.
+#pragma once
+
+#include <compare>
+#include <cstdint>
+
+namespace jax_norm {
+
+struct Device {
+  int multiprocessors;
+  int shared_bytes;  // The most that one block can have.
+  int64_t l2_bytes;
+  bool has_clusters = false;
+  auto operator<=>(const Device&) const = default;
+};
+
+}  // namespace jax_norm

@@ -1,0 +1,137 @@
+// What a block keeps for each of its columns: parameters, and the sums for their gradients.
+#pragma once
+
+#include "kernels/row/walk.cuh"
+
+namespace jax_norm::row {
+
+// Parameters as floats in shared memory. The first team fills them for all.
+template <Variant K>
+class Tables {
+ public:
+  __device__ Tables(const Plan& plan, const Place& place, const Share<K>& share)
+      : plan_(plan),
+        place_(place),
+        share_(share),
+        first_(place.shared + kExchangeBytes + place.thread / 32 * kFloatUnits * kUnitStride +
+               place.thread % 32 * kUnitBytes) {}
+
+  // Copies start here, ahead of the first rows', and need no registers while they are on their way.
+  __device__ void fetch(const Array& parameter) const {
+    if (!parameter.data || place_.team != 0 || is_ragged()) return;
+    with_type(parameter.dtype, [&]<class T>(T) {
+      const T* from = static_cast<const T*>(parameter.data) + start() + share_.first;
+      share_.fetch(table(parameter), from, share_.valid, later_use());
+    });
+  }
+
+  // Once those have arrived. A block barrier must follow.
+  __device__ void convert(const Array& parameter, float offset) const {
+    if (!parameter.data || place_.team != 0) return;
+    Values values;
+    with_type(parameter.dtype, [&]<class T>(T) {
+      if (!is_ragged()) return read_units<T>(table(parameter), values);
+      const T* from = static_cast<const T*>(parameter.data) + start();
+      each_element([&](int i) {
+        values[i] = share_.valid >> i & 1 ? static_cast<float>(from[share_.column(i)]) : 0.0f;
+      });
+    });
+    each_element([&](int i) { values[i] = share_.valid >> i & 1 ? values[i] + offset : 0.0f; });
+    write_units(table(parameter), values);
+  }
+
+  __device__ void multiply(const Array& parameter, Values& values) const {
+    if (!parameter.data) return;
+    Values factors;
+    read_units<float>(table(parameter), factors);
+    each_element([&](int i) { values[i] *= factors[i]; });
+  }
+
+  __device__ void add(const Array& parameter, Values& values) const {
+    if (!parameter.data) return;
+    Values terms;
+    read_units<float>(table(parameter), terms);
+    each_element([&](int i) { values[i] += terms[i]; });
+  }
+
+ private:
+  __device__ bool is_ragged() const { return Share<K>::kMayBeRagged && plan_.shape.width % 4 != 0; }
+
+  __device__ int64_t start() const {
+    return (place_.sample * plan_.shape.heads + place_.head) * plan_.shape.width;
+  }
+
+  __device__ SharedAddress table(const Array& parameter) const {
+    return first_ + parameter.slot * plan_.table_bytes;
+  }
+
+  const Plan& plan_;
+  const Place& place_;
+  const Share<K>& share_;
+  SharedAddress first_;
+};
+
+// Each thread's sums over its rows, in shared memory, and from there the block's.
+template <Variant K>
+class ColumnSums {
+ public:
+  __device__ ColumnSums(const Plan& plan, const Place& place) : plan_(plan), place_(place) {}
+
+  __device__ void set(const Array& gradient, const Values& sums) const {
+    if (gradient.data) write_units(place_.own + skip(gradient), sums);
+  }
+
+  // Adds term(i) to each element's sum.
+  template <class Term>
+  __device__ void add(const Array& gradient, Term term) const {
+    if (!gradient.data) return;
+    Values sums;
+    read_units<float>(place_.own + skip(gradient), sums);
+    each_element([&](int i) { sums[i] += term(i); });
+    set(gradient, sums);
+  }
+
+  // After a block barrier: adds up the teams, and writes this block's row of the
+  // (samples, chunks, strands, width) partials.
+  __device__ void write(const Array& gradient) const {
+    if (!gradient.data) return;
+    const int width = plan_.shape.width;
+    const int64_t start =
+        ((int64_t{place_.sample} * plan_.chunks + place_.chunk) * plan_.strands + place_.strand) *
+        width;
+#pragma unroll 1
+    for (int unit = place_.team; unit < kFloatUnits; unit += plan_.teams) {
+      float sums[4] = {};
+#pragma unroll 4
+      for (int thread = place_.thread; thread < blockDim.x; thread += plan_.team_threads) {
+        float4 own;
+        asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+                     : "=f"(own.x), "=f"(own.y), "=f"(own.z), "=f"(own.w)
+                     : "r"(place_.unit_of(plan_, thread) + skip(gradient) + unit * kUnitStride));
+        sums[0] += own.x, sums[1] += own.y, sums[2] += own.z, sums[3] += own.w;
+      }
+      const int column = Share<K>(plan_, place_.part, place_.thread, place_.phase).column(4 * unit);
+      with_type(gradient.dtype, [&]<class T>(T) {
+        T* to = static_cast<T*>(gradient.data) + start + column;
+        if (width % 4 == 0) {
+          if (column < width) store</*kStreaming=*/false>(to, sums);
+          return;
+        }
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          if (0 <= column + i && column + i < width) to[i] = static_cast<T>(sums[i]);
+        }
+      });
+    }
+  }
+
+ private:
+  __device__ static int skip(const Array& gradient) {
+    return gradient.slot * kFloatUnits * kUnitStride;
+  }
+
+  const Plan& plan_;
+  const Place& place_;
+};
+
+}  // namespace jax_norm::row

@@ -1,0 +1,87 @@
+#include <algorithm>
+#include <bit>
+
+#include "kernels/row/merge.h"
+#include "kernels/row/team.cuh"
+
+namespace jax_norm::row {
+namespace {
+
+constexpr int kMergeThreads = 256;
+constexpr int64_t kMaxMergeBlocks = 1 << 16;
+
+// A warp a row.
+template <class Reducer>
+__global__ void merge_rows_kernel(const PartPartial* partials, float2* totals, int64_t rows,
+                                  int parts, float width) {
+  constexpr int kWarps = kMergeThreads / 32;
+  for (int64_t row = blockIdx.x * kWarps + threadIdx.x / 32; row < rows; row += gridDim.x * kWarps) {
+    const float2 total = merge_parts<Reducer>(partials + row * parts, parts, 32, width);
+    if (threadIdx.x % 32 == 0) totals[row] = total;
+  }
+}
+
+// Partials are (samples, depth, columns). A block takes blockDim.x columns, and its blockDim.y
+// layers of threads share the depth.
+__global__ void merge_columns_kernel(const __grid_constant__ ColumnMerge merge, int64_t samples,
+                                     int depth, int64_t columns) {
+  constexpr int kLoads = 8;  // In flight, for each thread. This launch is all latency.
+  __shared__ float layers[1024 / 32][32];
+  const int flat = threadIdx.y * blockDim.x + threadIdx.x;
+  const int warps = blockDim.x * blockDim.y / 32;
+  const int64_t column = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  for (int64_t sample = blockIdx.z; sample < samples; sample += gridDim.z) {
+    const float* from = merge.partials[blockIdx.y] + sample * depth * columns + column;
+    float sum = 0.0f;
+    for (int first = threadIdx.y; column < columns && first < depth; first += kLoads * blockDim.y) {
+      float terms[kLoads];
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) {
+        const int layer = first + i * blockDim.y;
+        terms[i] = layer < depth ? __ldcs(from + layer * columns) : 0.0f;
+      }
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) sum += terms[i];
+    }
+    for (int distance = blockDim.x; distance < 32; distance *= 2) {
+      sum += __shfl_xor_sync(kWholeWarp, sum, distance);
+    }
+    layers[flat / 32][flat % 32] = sum;
+    __syncthreads();
+    if (threadIdx.y == 0 && column < columns) {
+      for (int warp = 1; warp < warps; ++warp) sum += layers[warp][flat];
+      const Array& gradient = merge.gradients[blockIdx.y];
+      with_type(gradient.dtype, [&]<class T>(T) {
+        static_cast<T*>(gradient.data)[sample * columns + column] = static_cast<T>(sum);
+      });
+    }
+    __syncthreads();
+  }
+}
+
+}  // namespace
+
+cudaError_t merge_rows(const Plan& plan, bool are_moments, const void* partials, void* totals,
+                       cudaStream_t stream) {
+  const int64_t rows = plan.shape.all_rows();
+  const int blocks = std::min(ceil_div(rows, kMergeThreads / 32), kMaxMergeBlocks);
+  const auto kernel = are_moments ? merge_rows_kernel<Moments> : merge_rows_kernel<Sums>;
+  kernel<<<blocks, kMergeThreads, 0, stream>>>(static_cast<const PartPartial*>(partials),
+                                               static_cast<float2*>(totals), rows, plan.parts,
+                                               plan.shape.width);
+  return cudaGetLastError();
+}
+
+cudaError_t merge_columns(const Plan& plan, const ColumnMerge& merge, cudaStream_t stream) {
+  const int64_t columns = plan.shape.heads * plan.shape.width;
+  const int depth = plan.column_partials();
+  // Few columns go to narrow blocks, a 32-byte sector wide, so that more multiprocessors help.
+  const unsigned tile = columns * plan.shape.samples * merge.count >= 4096 ? 32 : 8;
+  const unsigned layers = std::clamp(std::bit_ceil<unsigned>(ceil_div(depth, 8)), 4u, 1024 / tile);
+  const dim3 grid(ceil_div(columns, tile), merge.count, std::min<int64_t>(plan.shape.samples, 65535));
+  merge_columns_kernel<<<grid, dim3(tile, layers), 0, stream>>>(merge, plan.shape.samples, depth,
+                                                                columns);
+  return cudaGetLastError();
+}
+
+}  // namespace jax_norm::row

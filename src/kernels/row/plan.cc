@@ -1,0 +1,96 @@
+#include "kernels/row/plan.h"
+
+#include <algorithm>
+#include <bit>
+#include <climits>
+#include <numeric>
+
+namespace jax_norm::row {
+namespace {
+
+// A thread's 16 columns on every multiprocessor of a chip twice an H100's size.
+constexpr int64_t kPartialColumns = 256 * kMaxThreads * kElements;
+
+constexpr int kRaggedPack = 4;
+
+int64_t columns_with_phase(int64_t width) {
+  return width + kRaggedPack - std::gcd<int64_t>(width, kRaggedPack);
+}
+
+int64_t round_to_unit(int64_t bytes) { return ceil_div(bytes, kUnitBytes) * kUnitBytes; }
+
+void lay_out_shared_memory(Plan& plan, const Problem& problem) {
+  constexpr int kFloatBytes = kFloatUnits * kUnitStride;
+  plan.table_bytes = ceil_div(plan.team_threads, 32) * kFloatBytes;
+  plan.warps_start = kExchangeBytes + problem.tables * plan.table_bytes;
+  plan.ring_start = problem.shared_sums * kFloatBytes;
+  plan.stage_bytes = (problem.stage_units + plan.streamed()) * kUnitStride;  // And the totals.
+  // At the end, sums leave their registers for the ring's place.
+  plan.warp_bytes =
+      std::max(plan.ring_start + plan.depth * plan.stage_bytes, problem.sums * kFloatBytes);
+  plan.shared_bytes = plan.warps_start + plan.threads() / 32 * plan.warp_bytes;
+}
+
+}  // namespace
+
+int64_t threads_for(const Problem& problem) {
+  return ceil_div(columns_with_phase(problem.shape.width), kElements);
+}
+
+int64_t strands_for(const Shape& shape) {
+  const int64_t phases = kRaggedPack / std::gcd<int64_t>(shape.heads * shape.width, kRaggedPack);
+  return shape.heads * std::min(phases, shape.rows);
+}
+
+int64_t max_chunks(const Shape& shape) {
+  const int64_t strands = strands_for(shape);
+  const int64_t rows = ceil_div(shape.rows * shape.heads, strands);
+  return std::clamp<int64_t>(kPartialColumns / (shape.samples * strands * shape.width), 1, rows);
+}
+
+Workspace lay_out_workspace(const Shape& shape, int sums) {
+  const int64_t partials = max_chunks(shape) * strands_for(shape);
+  const int64_t parts = ceil_div(columns_with_phase(shape.width), kMinPartThreads * kElements);
+  const int64_t streamed_rows = parts > 1 ? shape.all_rows() : 0;
+  Workspace workspace;
+  workspace.sum_bytes =
+      partials > shape.heads ? round_to_unit(shape.samples * partials * shape.width * 4) : 0;
+  workspace.row_partials = sums * workspace.sum_bytes;
+  workspace.row_totals = workspace.row_partials + streamed_rows * parts * 16;
+  workspace.bytes = workspace.row_totals + streamed_rows * 8;
+  return workspace;
+}
+
+std::optional<Plan> lay_out(const Problem& problem, const Device& device, Choice choice) {
+  const Shape& shape = problem.shape;
+  const int64_t strands = strands_for(shape);
+  if (shape.samples * strands > INT_MAX / choice.parts / choice.chunks) return std::nullopt;
+  if (shape.width > INT_MAX / 2) return std::nullopt;
+
+  Plan plan = {choice};
+  plan.shape = shape;
+  plan.variant = problem.variant;
+  plan.team_threads = choice.lanes * choice.groups;
+  plan.group_span = std::bit_ceil<unsigned>(choice.groups);
+  plan.strands = strands;
+  plan.by_team_threads = Divisor::of(plan.team_threads);
+  plan.by_parts = Divisor::of(choice.parts);
+  plan.by_strands = Divisor::of(strands);
+  plan.by_chunks = Divisor::of(choice.chunks);
+  plan.by_heads = Divisor::of(shape.heads);
+  plan.inverse_width = 1.0 / shape.width;
+
+  const int64_t rows = ceil_div(shape.rows * shape.heads, strands);
+  const int64_t iterations = ceil_div(rows, int64_t{choice.chunks} * choice.teams);
+  plan.iterations = iterations;
+  plan.chunk_rows = choice.teams * (choice.interleaved ? 1 : iterations);
+  plan.stride_rows = int64_t{choice.teams} * (choice.interleaved ? choice.chunks : 1);
+  lay_out_shared_memory(plan, problem);
+
+  const bool fits = iterations < INT_MAX - kMaxDepth && plan.threads() <= kMaxThreads &&
+                    plan.threads() % 32 == 0 && plan.shared_bytes <= device.shared_bytes &&
+                    (problem.sums == 0 || choice.chunks <= max_chunks(shape));
+  return fits ? std::optional(plan) : std::nullopt;
+}
+
+}  // namespace jax_norm::row

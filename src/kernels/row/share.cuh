@@ -1,0 +1,121 @@
+// A thread's share of a row: which columns those are, and moving them between memories.
+#pragma once
+
+#include "kernels/parts/staging.cuh"
+#include "kernels/row/arrays.h"
+
+namespace jax_norm::row {
+
+using Values = float[kElements];
+
+// One bit for each of a thread's elements.
+using Flags = unsigned;
+constexpr Flags kAll = (1u << kElements) - 1;
+
+template <class Function>
+__device__ __forceinline__ void each_element(Function function) {
+#pragma unroll
+  for (int i = 0; i < kElements; ++i) function(i);
+}
+
+// In two chains, which halves the wait for one addition after another.
+template <class Term>
+__device__ __forceinline__ float sum_of(Term term) {
+  float sums[2] = {term(0), term(1)};
+#pragma unroll
+  for (int i = 2; i < kElements; ++i) sums[i % 2] += term(i);
+  return sums[0] + sums[1];
+}
+
+__device__ inline void keep_only(Flags flags, Values& values) {
+  if (flags != kAll) each_element([&](int i) { values[i] = flags >> i & 1 ? values[i] : 0.0f; });
+}
+
+template <class T>
+__device__ void read_units(SharedAddress from, Values& values) {
+  uint32_t words[kElements * sizeof(T) / 4];
+#pragma unroll
+  for (int i = 0; i < sizeof(words) / 4; i += 4) {
+    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[i]), "=r"(words[i + 1]), "=r"(words[i + 2]), "=r"(words[i + 3])
+                 : "r"(from + i / 4 * kUnitStride));
+  }
+  widen<T>(words, values);
+}
+
+__device__ inline void write_units(SharedAddress to, const Values& values) {
+#pragma unroll
+  for (int i = 0; i < kElements; i += 4) {
+    asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(to + i / 4 * kUnitStride),
+                 "f"(values[i]), "f"(values[i + 1]), "f"(values[i + 2]), "f"(values[i + 3])
+                 : "memory");
+  }
+}
+
+// Neighbouring threads have neighbouring packs, so a thread's own lie apart.
+template <Variant K>
+struct Share {
+  static constexpr int V = K.pack;
+  static constexpr int kPacks = kElements / V;
+  static constexpr Flags kWholePack = (1u << V) - 1;
+  static constexpr bool kMayBeRagged = V == 4 && !K.lean;
+
+  int first;    // Column of the first element. Negative where that is in the row before.
+  int stride;   // Columns from one pack to the next.
+  Flags valid;  // The elements that are in the row.
+
+  __device__ Share(const Plan& plan, int part, int thread, int phase)
+      : first((part * kPacks * plan.team_threads + thread) * V - phase),
+        stride(plan.team_threads * V),
+        valid(0) {
+#pragma unroll
+    for (int k = 0; k < kPacks; ++k) {
+      const int column = first + k * stride;
+      const int end = min(max(static_cast<int>(plan.shape.width) - column, 0), V);
+      valid |= ((1u << end) - 1 & ~0u << max(-column, 0)) << k * V;
+    }
+  }
+
+  __device__ int column(int element) const { return first + element / V * stride + element % V; }
+
+  __device__ static Flags of_pack(Flags flags, int k) { return flags >> k * V & kWholePack; }
+
+  // Starts copying the packs that have an element in `flags`. `from` is the first element.
+  template <class T>
+  __device__ void fetch(SharedAddress to, const T* from, Flags flags, CachePolicy policy) const {
+    constexpr int kPackBytes = V * sizeof(T), kCopyBytes = kPackBytes < 16 ? kPackBytes : 16;
+#pragma unroll
+    for (int k = 0; k < kPacks; ++k) {
+      const Flags present = of_pack(flags, k);
+      if (present == 0) continue;
+      // Reading stops at the row's end, which may be the array's.
+      const int bytes = kMayBeRagged ? (32 - __clz(present)) * sizeof(T) : kCopyBytes;
+#pragma unroll
+      for (int done = 0; done < kPackBytes; done += kCopyBytes) {
+        const int place = k * kPackBytes + done;
+        copy_async<kCopyBytes>(to + place / kUnitBytes * kUnitStride + place % kUnitBytes,
+                               from + k * stride + done / sizeof(T), bytes, policy);
+      }
+    }
+  }
+
+  // Writes the elements in `flags`. `to` is the first element.
+  template <class T>
+  __device__ void write(T* to, Flags flags, const Values& values) const {
+#pragma unroll
+    for (int k = 0; k < kPacks; ++k) {
+      const auto& pack = reinterpret_cast<const float (&)[V]>(values[k * V]);
+      const Flags present = of_pack(flags, k);
+      if (kMayBeRagged ? present == kWholePack : present != 0) {
+        store(to + k * stride, pack);
+      } else if (kMayBeRagged && present != 0) {
+#pragma unroll
+        for (int i = 0; i < V; ++i) {
+          if (present >> i & 1) to[k * stride + i] = static_cast<T>(pack[i]);
+        }
+      }
+    }
+  }
+};
+
+}  // namespace jax_norm::row

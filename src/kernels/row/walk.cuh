@@ -1,0 +1,141 @@
+// A thread's place in the plan, and its way through its rows.
+#pragma once
+
+#include "kernels/row/share.cuh"
+
+namespace jax_norm::row {
+
+// Where a block, and a thread in it, stand.
+struct Place {
+  int part, strand, chunk, sample, head;
+  int team, thread;  // The thread's team in the block, and its index in that.
+  int64_t first_in_strand;
+  int phase;
+  SharedAddress shared;
+  SharedAddress own;  // The thread's first unit.
+
+  __device__ Place(const Plan& plan, int pack) {
+    extern __shared__ uint4 memory[];
+    int rest = plan.reversed ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+    const auto take = [&](const Divisor& by) {
+      const int digit = by.remainder(rest);
+      rest = by.quotient(rest);
+      return digit;
+    };
+    take(plan.by_parts);
+    part = plan.by_parts.remainder(blockIdx.x);
+    strand = take(plan.by_strands);
+    chunk = take(plan.by_chunks);
+    sample = rest;
+    head = plan.by_heads.remainder(strand);
+    team = plan.by_team_threads.quotient(threadIdx.x);
+    thread = threadIdx.x - team * plan.team_threads;
+    first_in_strand = sample * plan.shape.rows * plan.shape.heads + strand;
+    phase = first_in_strand * plan.shape.width & (pack - 1);
+    shared = address_of(memory);
+    own = unit_of(plan, threadIdx.x);
+  }
+
+  __device__ SharedAddress unit_of(const Plan& plan, unsigned block_thread) const {
+    return shared + plan.warps_start + block_thread / 32 * plan.warp_bytes +
+           block_thread % 32 * kUnitBytes;
+  }
+};
+
+// A row, as one thread sees it.
+template <Variant K>
+struct Row {
+  static constexpr bool kMayBeFloat = K.pack == 4;
+
+  const Share<K>& share;
+  int64_t index;        // Among all of x's rows.
+  int64_t offset;       // Of the thread's first element.
+  bool exists;          // Past its last row, a team still keeps step with its block.
+  SharedAddress stage;  // Where the row's inputs arrive.
+
+  __device__ Flags valid() const { return exists ? share.valid : 0; }
+
+  __device__ void fetch(const Array& array, CachePolicy policy) const {
+    if (!array.data) return;
+    with_type<kMayBeFloat>(array.dtype, [&]<class T>(T) {
+      share.fetch(stage + array.slot, static_cast<T*>(array.data) + offset, share.valid, policy);
+    });
+  }
+
+  __device__ void fetch(const PerRow& values) const {
+    if (!values.data) return;
+    const auto* words = static_cast<const uint32_t*>(values.data);
+    if (values.words == 1) {
+      copy_async<4>(stage + values.slot, words + index);
+    } else {
+      copy_async<8>(stage + values.slot, words + 2 * index);
+    }
+  }
+
+  // Elements that are not valid() may have any value.
+  __device__ void read(const Array& array, Values& values) const {
+    with_type<kMayBeFloat>(array.dtype, [&]<class T>(T) { read_units<T>(stage + array.slot, values); });
+  }
+
+  __device__ uint2 read_words(const PerRow& values) const {
+    uint2 words;
+    asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];"
+                 : "=r"(words.x), "=r"(words.y)
+                 : "r"(stage + values.slot));
+    return words;
+  }
+
+  __device__ float2 read_floats(const PerRow& values) const {
+    const uint2 words = read_words(values);
+    return {__uint_as_float(words.x), __uint_as_float(words.y)};
+  }
+
+  __device__ void write(const Array& array, const Values& values) const {
+    if (!array.data) return;
+    with_type<kMayBeFloat>(array.dtype, [&]<class T>(T) {
+      share.write(static_cast<T*>(array.data) + offset, valid(), values);
+    });
+  }
+};
+
+// Calls fetch(row) for each of the team's rows, and work(row) once its inputs have arrived.
+// prepare() runs before the first work, when copies that were started earlier have arrived too.
+template <Variant K, class Fetch, class Prepare, class Work>
+__device__ __forceinline__ void walk(const Plan& plan, const Place& place, const Share<K>& share,
+                                     Fetch fetch, Prepare prepare, Work work) {
+  const int64_t first = (place.chunk * plan.chunk_rows + place.team) * plan.strands;
+  const int64_t room = plan.shape.rows * plan.shape.heads - place.strand - first;
+  int64_t step = plan.stride_rows * plan.strands;
+  const int count = room > 0 ? min(int64_t{plan.iterations}, (room + step - 1) / step) : 0;
+  int64_t index = place.first_in_strand + first;
+  if (plan.reversed) {
+    index += (count - 1) * step;
+    step = -step;
+  }
+
+  const int ahead = plan.depth - 1;
+  const SharedAddress ring = place.own + plan.ring_start;
+  const SharedAddress ring_last = ring + ahead * plan.stage_bytes;
+  const auto row_at = [&](int64_t at, bool exists, SharedAddress stage) {
+    return Row<K>{share, at, at * plan.shape.width + share.first, exists, stage};
+  };
+  commit_copies();
+  SharedAddress filling = ring;
+#pragma unroll 1
+  for (int i = -ahead; i < plan.iterations; ++i) {
+    if (i + ahead < count) fetch(row_at(index, true, filling));
+    commit_copies();
+    filling = filling == ring_last ? ring : filling + plan.stage_bytes;
+    if (i == 0) {
+      await_copies_but(plan.depth);
+      prepare();
+    }
+    if (i >= 0) {
+      await_copies_but(ahead);
+      work(row_at(index - ahead * step, i < count, filling));
+    }
+    index += step;
+  }
+}
+
+}  // namespace jax_norm::row

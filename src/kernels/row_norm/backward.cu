@@ -1,0 +1,196 @@
+// With n = normalize(sum), and g the gradient that reaches n:
+//
+//   dsum += inverse_std * (g - mean(g) - n * mean(g * n))
+//
+// where RMS norm has no mean(g).
+#include "kernels/parts/activation.cuh"
+#include "kernels/row/columns.cuh"
+#include "kernels/row/launch.cuh"
+#include "kernels/row/team.cuh"
+#include "kernels/row_norm/dropout.cuh"
+
+namespace jax_norm::row_norm {
+namespace {
+
+using namespace row;
+
+// Whether any result lies behind the sum.
+__host__ __device__ bool passes_sum(const BackwardArgs& args) {
+  return args.dbranches[0].data || args.dbranches[1].data || args.dresidual.data ||
+         args.dparameters[kLayerScale].data;
+}
+
+// The gradient at one output's activation input. It is 0 where there is no element.
+template <Variant K>
+__device__ void read_gradient(const BackwardArgs& args, int set, const Tables<K>& tables,
+                              const Row<K>& row, const Values& normalized, Values& gradient) {
+  row.read(args.dy[set], gradient);
+  keep_only(row.valid(), gradient);
+  if (args.activation == Activation::kNone) return;
+  Values z;
+  each_element([&](int i) { z[i] = normalized[i]; });
+  tables.multiply(args.parameters[kScale + 2 * set], z);
+  tables.add(args.parameters[kBias + 2 * set], z);
+  through_activation(args.activation, z, gradient);
+}
+
+// Takes the sum's gradient on to what it was made from.
+template <Variant K>
+__device__ void split(const BackwardArgs& args, const Tables<K>& tables, const ColumnSums<K>& sums,
+                      const Row<K>& row, Values& gradient) {
+  row.write(args.dresidual, gradient);
+  if (args.row_scale.data) {
+    const float factor = row.read_floats(args.row_scale).x;
+    each_element([&](int i) { gradient[i] *= factor; });
+  }
+  const Flags kept[] = {kept_in_row(args, 0, row), kept_in_row(args, 1, row)};
+
+  if (args.dparameters[kLayerScale].data) {
+    Values terms;
+    add_branches(args, row, kept, terms);
+    each_element([&](int i) { terms[i] *= gradient[i]; });
+    keep_only(row.valid(), terms);
+    sums.add(args.dparameters[kLayerScale], [&](int i) { return terms[i]; });
+  }
+  tables.multiply(args.parameters[kLayerScale], gradient);
+  if (args.dbranches[1].data) {
+    Values copy;
+    each_element([&](int i) { copy[i] = gradient[i]; });
+    drop(args.dropouts[1], kept[1], copy);
+    row.write(args.dbranches[1], copy);
+  }
+  drop(args.dropouts[0], kept[0], gradient);
+}
+
+template <int kPack, bool kLean>
+__global__ __launch_bounds__(kMaxThreads, full_blocks(kLean, true)) void backward(
+    const __grid_constant__ BackwardArgs given, const __grid_constant__ Plan plan) {
+  constexpr Variant K = {kPack, kLean};
+  const BackwardArgs args = K.lean ? given.without_rare_fusions() : given;
+  const Place place(plan, K.pack);
+  const Share<K> share(plan, place.part, place.thread, place.phase);
+  const Tables<K> tables(plan, place, share);
+  const ColumnSums<K> sums(plan, place);
+  Team team(plan, place);
+  Values dscale = {}, dbias = {};
+#pragma unroll 1
+  for (int i = 0; i < kParameters; ++i) {
+    tables.fetch(given.parameters[i]);
+    if (i >= kSumsInRegisters) sums.set(given.dparameters[i], dscale);
+  }
+
+  const auto fetch = [&](const Row<K>& row) {
+    const CachePolicy policy = args.pass.stage == Stage::kReduce ? later_use() : last_use();
+    row.fetch(args.stats);
+    row.fetch(args.x, policy);
+    row.fetch(args.dy[0], policy);
+    row.fetch(args.dy[1], policy);
+    row.fetch(args.dsum, policy);
+    row.fetch(args.pass.totals);
+    if (!args.splits) return;
+    row.fetch(args.branches[0], policy);
+    row.fetch(args.branches[1], policy);
+    row.fetch(args.seeds);
+    row.fetch(args.row_scale);
+  };
+
+  const auto prepare = [&] {
+#pragma unroll 1
+    for (int i = 0; i < kParameters; ++i) tables.convert(given.parameters[i], given.offset_of(i));
+    __syncthreads();
+    team.open();
+  };
+
+  const auto through_norm = [&](const Row<K>& row, Values& g) {
+    const auto [inverse_std, second] = row.read_floats(args.stats);
+    const float mean = args.centered ? second : 0.0f;
+    Values n;
+    row.read(args.x, n);
+    each_element([&](int i) { n[i] = (n[i] - mean) * inverse_std; });
+    keep_only(row.valid(), n);
+
+    if (args.dy[0].data) {
+      read_gradient(args, 0, tables, row, n, g);
+      each_element([&](int i) { dscale[i] = fmaf(g[i], n[i], dscale[i]); });
+      if (args.dparameters[kBias].data) each_element([&](int i) { dbias[i] += g[i]; });
+      tables.multiply(args.parameters[kScale], g);
+    }
+    if (args.dy[1].data) {
+      Values more;
+      read_gradient(args, 1, tables, row, n, more);
+      sums.add(args.dparameters[kParallelScale], [&](int i) { return more[i] * n[i]; });
+      sums.add(args.dparameters[kParallelBias], [&](int i) { return more[i]; });
+      tables.multiply(args.parameters[kParallelScale], more);
+      each_element([&](int i) { g[i] += more[i]; });
+    }
+    if (!passes_sum(args)) return;
+
+    const float2 totals = team.totals<Sums>(args.pass, row, [&] {
+      float own[2] = {args.centered ? sum_of([&](int i) { return g[i]; }) : 0.0f,
+                      sum_of([&](int i) { return g[i] * n[i]; })};
+      team.sum(own);
+      return float2{own[0], own[1]};
+    });
+    const float shift = totals.x * plan.inverse_width, slope = totals.y * plan.inverse_width;
+    each_element([&](int i) { g[i] = fmaf(-n[i], slope, g[i] - shift) * inverse_std; });
+  };
+
+  const auto work = [&](const Row<K>& row) {
+    Values gradient = {};
+    if (args.x.data) through_norm(row, gradient);
+    if (args.pass.stage == Stage::kReduce) return;
+    if (args.dsum.data) {
+      Values dsum;
+      row.read(args.dsum, dsum);
+      each_element([&](int i) { gradient[i] += dsum[i]; });
+    }
+    if (args.splits) split(args, tables, sums, row, gradient);
+    row.write(args.dbranches[0], gradient);
+  };
+
+  walk(plan, place, share, fetch, prepare, work);
+  if (args.pass.stage != Stage::kReduce) {
+    sums.set(args.dparameters[kScale], dscale);
+    sums.set(args.dparameters[kBias], dbias);
+    __syncthreads();
+#pragma unroll 1
+    for (const Array& gradient : given.dparameters) sums.write(gradient);
+  }
+  team.close();
+}
+
+auto kernel_for(const Plan& plan) {
+  if (plan.variant.pack == 8) return plan.variant.lean ? backward<8, true> : backward<8, false>;
+  return plan.variant.lean ? backward<4, true> : backward<4, false>;
+}
+
+}  // namespace
+
+int resident_clusters(const BackwardArgs&, const Launch& how) {
+  return configure(how).resident_clusters(kernel_for(how.plan), how.shared_limit);
+}
+
+cudaError_t launch(BackwardArgs args, const Launch& how) {
+  ColumnMerge merge;
+  for (Array& gradient : args.dparameters) {
+    if (!gradient.data || how.plan.column_partials() == 1) continue;
+    auto* partials = reinterpret_cast<float*>(how.workspace + merge.count * how.places.sum_bytes);
+    merge.partials[merge.count] = partials;
+    merge.gradients[merge.count++] = gradient;
+    gradient = {partials, DType::kF32, gradient.slot};
+  }
+
+  const auto kernel = kernel_for(how.plan);
+  cudaError_t error;
+  if (how.plan.streamed() && args.x.data && passes_sum(args)) {
+    BackwardArgs reduce = args;
+    reduce.dsum = {};
+    reduce.splits = false;
+    error = launch_streamed(kernel, reduce, args, /*are_moments=*/false, how);
+  } else {
+    error = launch_once(kernel, args, how);
+  }
+  return error || merge.count == 0 ? error : merge_columns(how.plan, merge, how.stream);
+}
+
+}  // namespace jax_norm::row_norm

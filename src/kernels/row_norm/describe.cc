@@ -1,0 +1,66 @@
+#include "kernels/row_norm/row_norm.h"
+
+namespace jax_norm::row_norm {
+namespace {
+
+bool has_scaled_branches(const Common& args) {
+  return args.seeds.data || args.row_scale.data || args.parameters[kLayerScale].data;
+}
+
+// After the activation-sized inputs, which then lie side by side.
+row::Problem finish(row::Slots& slots, Common& args) {
+  slots.input(args.seeds);
+  slots.input(args.row_scale);
+  for (Array& parameter : args.parameters) slots.table(parameter);
+  return slots.problem();
+}
+
+}  // namespace
+
+row::Problem describe(ForwardArgs& args) {
+  args.joins = args.branches[1].data || args.residual.data || has_scaled_branches(args) ||
+               args.sum.data || args.sum.dtype != args.branches[0].dtype;
+  for (int set = 0; set < 2; ++set) {
+    if (!args.y[set].data) args.parameters[kScale + 2 * set] = args.parameters[kBias + 2 * set] = {};
+  }
+
+  row::Slots slots(args.shape, /*backward=*/false, args != args.without_rare_fusions());
+  for (Array* input : {&args.branches[0], &args.branches[1], &args.residual}) slots.input(*input);
+  for (const Array& output : {args.y[0], args.y[1], args.sum}) slots.output(output);
+  return finish(slots, args);
+}
+
+row::Problem describe(BackwardArgs& args) {
+  if (!args.dparameters[kLayerScale].data) args.branches[0] = args.branches[1] = {};
+  if (!args.dbranches[0].data && !args.dbranches[1].data && !args.branches[0].data) {
+    args.seeds = args.row_scale = {};
+    args.parameters[kLayerScale] = {};
+    args.dropouts[0] = args.dropouts[1] = {};
+  }
+  args.splits = args.dbranches[1].data || args.dresidual.data || has_scaled_branches(args);
+  const bool passes_sum = args.splits || args.dbranches[0].data;
+  if (!passes_sum) args.dsum = {};
+  for (int set = 0; set < 2; ++set) {
+    const int scale = kScale + 2 * set, bias = kBias + 2 * set;
+    if (!passes_sum && !args.dparameters[scale].data && !args.dparameters[bias].data) {
+      args.dy[set] = {};
+    }
+    if (!args.dy[set].data) args.parameters[scale] = {};
+    if (!args.dy[set].data || args.activation == Activation::kNone) args.parameters[bias] = {};
+  }
+  if (!args.dy[0].data && !args.dy[1].data) args.x = {}, args.stats = {};
+
+  row::Slots slots(args.shape, /*backward=*/true, args != args.without_rare_fusions());
+  for (Array* input :
+       {&args.x, &args.dy[0], &args.dy[1], &args.dsum, &args.branches[0], &args.branches[1]}) {
+    slots.input(*input);
+  }
+  for (const Array& output : {args.dbranches[0], args.dbranches[1], args.dresidual}) {
+    slots.output(output);
+  }
+  slots.input(args.stats);
+  for (int i = kParameters - 1; i >= 0; --i) slots.sum(args.dparameters[i], i < row::kSumsInRegisters);
+  return finish(slots, args);
+}
+
+}  // namespace jax_norm::row_norm
