@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_norm._batch import reference, stages
-from jax_norm._core import checks, varying
+from jax_norm._core import checks, path, varying
 from jax_norm._core.activation import Activation, activate
 from jax_norm._core.checks import Implementation
 from jax_norm._core.kernel import Arrays
@@ -175,18 +175,9 @@ class _Request:
         return math.prod(shape[:first]), math.prod(shape[first:end]), math.prod(shape[end:])
 
     def uses_kernels(self, has_mask: bool = False) -> bool:
-        arrays = [self.x, self.residual, *self.per_feature.values()]
-        specs = [jax.typeof(array).sharding.spec for array in arrays if array is not None]
-        obstacles = {
-            "a mask": has_mask,
-            "float64": self.wide == jnp.float64,
-            "feature_axes that are not adjacent": self.collapsed_shape() is None,
-            "arrays sharded over Explicit mesh axes": any(any(spec) for spec in specs),
-        }
-        obstacle = next((name for name, is_present in obstacles.items() if is_present), None)
-        if obstacle and self.implementation == "cuda":
-            raise ValueError(f"implementation='cuda' has no kernel for {obstacle}")
-        return not obstacle and self.implementation != "xla"
+        arrays = [a for a in (self.x, self.residual, *self.per_feature.values()) if a is not None]
+        obstacles = {"feature_axes that are not adjacent": self.collapsed_shape() is None}
+        return path.uses_kernels(self.implementation, arrays, self.wide, has_mask, obstacles)
 
     def run_kernels(self, sync: Sync | None) -> Arrays:
         shape = self.collapsed_shape()

@@ -8,7 +8,7 @@ import numpy as np
 from jax.core import ShapedArray
 
 from jax_norm._batch import reference
-from jax_norm._core.kernel import Arrays, Kernel, Names
+from jax_norm._core.kernel import Arrays, Kernel, Names, resized
 from jax_norm._core.primitive import Primitive
 
 
@@ -17,14 +17,12 @@ def _describe(name: str, x: ShapedArray, options: reference.Options) -> ShapedAr
         return x.update(weak_type=False)
     if name in ("y", "dy", "dresidual"):
         return x.update(dtype=options.dtype, weak_type=False)
-    size = (math.prod(x.shape[-3:]) + 7) // 8 if name == "gate" else x.shape[-2]
-    dtype = np.dtype("uint8" if name == "gate" else "float32")
-    spec = x.sharding.spec
-    sharding = x.sharding.update(spec=spec.update(partitions=(*tuple(spec)[:-3], None)))
-    return x.update(shape=(*x.shape[:-3], size), dtype=dtype, sharding=sharding, weak_type=False)
+    if name == "gate":
+        return resized(x, ((math.prod(x.shape[-3:]) + 7) // 8,), np.uint8)
+    return resized(x, (x.shape[-2],), np.float32)
 
 
-def _workspace_bytes(native: ModuleType, x: ShapedArray) -> int:
+def _workspace_bytes(native: ModuleType, x: ShapedArray, results: Names) -> int:
     return native.SLAB_WORKSPACE_BYTES
 
 
@@ -35,7 +33,7 @@ def _primitive(
         return (*always, "y") if "gate" in wanted else always
 
     target = f"jax_norm_batch_{name}"
-    return Primitive(Kernel(target, function, _describe, written, _workspace_bytes, gradients))
+    return Primitive(Kernel(target, function, _describe, _workspace_bytes, written, gradients))
 
 
 MOMENTS = ("mean", "var")

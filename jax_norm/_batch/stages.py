@@ -13,7 +13,7 @@ from jax_norm._batch.primitives import MOMENTS, SUMS
 from jax_norm._batch.reference import Options
 from jax_norm._core import varying
 from jax_norm._core.gradient import with_gradient
-from jax_norm._core.kernel import Arrays
+from jax_norm._core.kernel import Arrays, Names
 from jax_norm._core.moments import Moments
 from jax_norm._core.sync import Sync
 
@@ -44,7 +44,7 @@ class _Norm:
     demands_kernel: bool
     input_names: frozenset[str]
 
-    def forward(self, inputs: Arrays) -> tuple[Arrays, Arrays]:
+    def forward(self, inputs: Arrays, wanted: Names) -> tuple[Arrays, Arrays]:
         how = (self.options, self.demands_kernel)
         has_gate = "residual" in inputs and self.options.activation == "relu"
         applied = ("y", "gate") if has_gate else ("y",)
@@ -67,7 +67,7 @@ class _Norm:
         results.pop("gate", None)
         return results, saved
 
-    def backward(self, saved: Arrays, gradients: Arrays) -> Arrays:
+    def backward(self, saved: Arrays, gradients: Arrays, wanted: Names) -> Arrays:
         dy = {"dy": gradients["y"]}
         dmoments = {f"d{name}": gradients[name] for name in MOMENTS if name in gradients}
         is_gated = "residual" in self.input_names and self.options.activation is not None
@@ -92,7 +92,7 @@ class _Norm:
         dtypes = {name: array.dtype for name, array in saved.items()}
         return {
             name: results[f"d{name}"].astype(dtypes.get(name, self.options.dtype))
-            for name in sorted(self.input_names)
+            for name in wanted
         }
 
     def _through_output(self, saved: Arrays, sums: Arrays) -> Arrays:

@@ -56,13 +56,28 @@ def parameter(name: str, value: Any, shape: tuple[int, ...], x: jax.Array) -> ja
     return value
 
 
-def mask(value: Any, shape: tuple[int, ...]) -> jax.Array:
-    """As booleans of x's rank. Any nonzero value selects, as in Flax."""
-    value = array("mask", value)
+def broadcastable(name: str, value: jax.Array, shape: tuple[int, ...], of: str) -> jax.Array:
+    """Gives it that shape's rank. `of` says what the shape is."""
     sizes = zip(reversed(value.shape), reversed(shape), strict=False)
     if value.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
-        raise ValueError(f"mask must broadcast to x's shape, {shape}, got {value.shape}")
-    return jax.lax.broadcast_to_rank(value.astype(bool), len(shape))
+        raise ValueError(f"{name} must broadcast to {of}, {shape}, got {value.shape}")
+    return jax.lax.broadcast_to_rank(value, len(shape))
+
+
+def mask(value: Any, shape: tuple[int, ...]) -> jax.Array:
+    """As booleans of x's rank. Any nonzero value selects, as in Flax."""
+    return broadcastable("mask", array("mask", value).astype(bool), shape, "x's shape")
+
+
+def keys(name: str, value: Any) -> jax.Array:
+    """Typed PRNG keys, from those or from the raw arrays of `jax.random.PRNGKey`."""
+    value = array(name, value)
+    if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        return value
+    try:
+        return jax.random.wrap_key_data(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a PRNG key, got {jax.typeof(value)}") from None
 
 
 def axes(name: str, value: Any, rank: int) -> tuple[int, ...]:
@@ -79,18 +94,26 @@ def axes(name: str, value: Any, rank: int) -> tuple[int, ...]:
     return result
 
 
-def number(name: str, value: Any, at_most: float = math.inf) -> float:
-    """A finite number from 0 up, known while tracing."""
+def number(name: str, value: Any, at_most: float = math.inf, at_least: float = 0) -> float:
+    """A finite number, known while tracing."""
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} must be a static number, got a traced value")
     if np.ndim(value) != 0 or not jnp.isdtype(
         np.asarray(value).dtype, ("integral", "real floating")
     ):
         raise TypeError(f"{name} must be a number, got {value!r}")
-    if not (0 <= float(value) <= at_most and math.isfinite(value)):
-        expected = "finite and not negative" if at_most == math.inf else f"in [0, {at_most}]"
+    if not (at_least <= float(value) <= at_most and math.isfinite(value)):
+        unbounded = "finite and not negative" if at_least == 0 else "finite"
+        expected = unbounded if at_most == math.inf else f"in [{at_least}, {at_most}]"
         raise ValueError(f"{name} must be {expected}, got {value}")
     return float(value)
+
+
+def rate(name: str, value: Any) -> float:
+    probability = number(name, value, at_least=-math.inf)
+    if not 0 <= probability < 1:
+        raise ValueError(f"{name} must be in [0, 1), got {value}")
+    return probability
 
 
 def activation(value: Any) -> None:

@@ -7,12 +7,12 @@ import jax
 import jax.extend.core
 from jax.custom_derivatives import SymbolicZero
 
-from jax_norm._core.kernel import Arrays
+from jax_norm._core.kernel import Arrays, Names
 
 
 def with_gradient(
-    forward: Callable[[Arrays], tuple[Arrays, Arrays]],
-    backward: Callable[[Arrays, Arrays], Arrays],
+    forward: Callable[[Arrays, Names], tuple[Arrays, Arrays]],
+    backward: Callable[[Arrays, Arrays, Names], Arrays],
     mapped_axes: Sequence[tuple[Hashable, int]] = (),
 ) -> Callable[[Arrays], Arrays]:
     """Makes a differentiable function of named arrays.
@@ -21,22 +21,32 @@ def with_gradient(
     which reverse mode transposes back, leaving out whatever gradient is zero or unused.
 
     Args:
-      forward: Maps inputs to (outputs, what backward needs).
-      backward: Maps that, and the outputs' gradients, to the inputs'. It is linear in those.
+      forward: Maps inputs, and the names of those that need a gradient, to (outputs, what backward
+        needs).
+      backward: Maps that, the outputs' gradients and the same names to those inputs' gradients. It
+        is linear in the outputs'.
       mapped_axes: The name and size of each vmap axis over which the two run collectives.
     """
 
     def primal(inputs: Arrays) -> Arrays:
-        return forward(inputs)[0]
-
-    reversible = jax.custom_vjp(primal)
-    reversible.defvjp(forward, lambda saved, gradients: (backward(saved, gradients),))
+        return forward(inputs, ())[0]
 
     def jvp(primals: tuple[Arrays], tangents: tuple[Arrays]) -> tuple[Arrays, Arrays]:
         (inputs,) = primals
-        moving = {name: t for name, t in tangents[0].items() if not isinstance(t, SymbolicZero)}
+        moving = {
+            name: tangent
+            for name, tangent in tangents[0].items()
+            if not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
+        }
+        wanted = tuple(moving)
+        reversible = jax.custom_vjp(lambda moved, fixed: primal(moved | fixed))
+        reversible.defvjp(
+            lambda moved, fixed: forward(moved | fixed, wanted),
+            lambda saved, gradients: (backward(saved, gradients, wanted), None),
+        )
+        fixed = {name: array for name, array in inputs.items() if name not in moving}
         outputs, pull_back = jax.vjp(
-            lambda moved: reversible(inputs | moved), {name: inputs[name] for name in moving}
+            lambda moved: reversible(moved, fixed), {name: inputs[name] for name in moving}
         )
         (slopes,) = jax.linear_transpose(pull_back, outputs)((moving,))
         return outputs, slopes

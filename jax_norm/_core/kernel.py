@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Any, Protocol
 
 import jax
+import numpy as np
 from jax.core import ShapedArray
 
 Arrays = dict[str, jax.Array]
@@ -28,17 +29,20 @@ class Kernel:
       target: The name of the custom call, and of its primitive.
       reference: `reference(options, **operands)` gives every result by name.
       describe: `describe(name, x, options)` gives the type of an operand or a result.
-      written: The results that the kernel writes when it is asked for these.
-      workspace_bytes: Given the extension and x's type.
+      workspace_bytes: Given the extension, x's type and the results.
+      written: The results that the kernel also writes when it is asked for these.
       gradients: For a backward kernel, the operands that it is linear in and cannot do without.
+      shared: For a kernel whose rows, on the third axis from the end, do not affect each other:
+        the arrays that serve all rows. Where none of them is mapped, vmap only adds rows.
     """
 
     target: str
     reference: Callable[..., Arrays]
     describe: Callable[[str, ShapedArray, Any], ShapedArray]
-    written: Callable[[Names], Names]
-    workspace_bytes: Callable[[ModuleType, ShapedArray], int]
+    workspace_bytes: Callable[[ModuleType, ShapedArray, Names], int]
+    written: Callable[[Names], Names] = lambda results: ()
     gradients: Names = ()
+    shared: Names = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +60,18 @@ class Call:
     demands_kernel: bool
     linear: Names = ()  # The operands that are gradients. An absent one counts as zero.
     transposed: bool = False
+
+
+def resized(x: ShapedArray, own_shape: tuple[int, ...], dtype: Any) -> ShapedArray:
+    """x's type, with other axes after the batch axes in the place of its last three."""
+    spec = x.sharding.spec
+    partitions = (*tuple(spec)[:-3], *[None] * len(own_shape))
+    return x.update(
+        shape=(*x.shape[:-3], *own_shape),
+        dtype=np.dtype(dtype),
+        sharding=x.sharding.update(spec=spec.update(partitions=partitions)),
+        weak_type=False,
+    )
 
 
 def run_reference(kernel: Kernel, call: Call, *arrays: jax.Array) -> list[jax.Array]:

@@ -38,7 +38,7 @@ def lower_on_cuda(kernel: Kernel, ctx: mlir.LoweringRuleContext, *values: Any, c
 
     written = tuple(dict.fromkeys(call.results + kernel.written(call.results)))
     types = [kernel.describe(name, x, call.options) for name in written]
-    workspace = ShapedArray((kernel.workspace_bytes(native, x),), np.uint8)
+    workspace = ShapedArray((kernel.workspace_bytes(native, x, written),), np.uint8)
     results = jax.ffi.ffi_lowering(kernel.target)(
         ctx.replace(avals_out=[*types, workspace]),
         *values,

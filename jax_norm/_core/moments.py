@@ -37,8 +37,11 @@ def pool(
     return origin + correction, jnp.where(var < 0, 0, var)
 
 
-def measure(x: jax.Array, axes: tuple[int, ...], mask: jax.Array | None = None) -> Moments:
-    """Over `axes`, which stay with size 1. Values that `mask` leaves out may even be NaN."""
+def measure(x: jax.Array, axes: tuple[int, ...], mask: jax.Array | None = None, centered: bool = True) -> Moments:
+    """Over `axes`, which stay with size 1. Values that `mask` leaves out may even be NaN.
+
+    Unless `centered`, the mean is taken to be 0.
+    """
     if mask is None:
         shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
         count = jnp.full(shape, float(math.prod(x.shape[axis] for axis in axes)), x.dtype)
@@ -49,4 +52,7 @@ def measure(x: jax.Array, axes: tuple[int, ...], mask: jax.Array | None = None) 
     def average(*arrays: jax.Array) -> list[jax.Array]:
         return [a.sum(axes, keepdims=True, where=mask) / jnp.maximum(count, 1) for a in arrays]
 
+    if not centered:
+        (squares,) = average(jnp.square(x))
+        return Moments(jnp.zeros_like(squares), squares, count)
     return Moments(*pool(x, 0.0, average), count)

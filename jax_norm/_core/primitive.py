@@ -28,8 +28,7 @@ class Primitive:
         primitive.def_abstract_eval(self._result_types)
         batching.fancy_primitive_batchers[primitive] = self._batch
         ad.primitive_jvps[primitive] = self._jvp
-        if kernel.gradients:
-            ad.primitive_transposes[primitive] = self._transpose
+        ad.primitive_transposes[primitive] = self._transpose
         pe.dce_rules[primitive] = self._drop_unused
         mlir.register_lowering(primitive, functools.partial(lowering.lower_elsewhere, kernel))
         on_cuda = functools.partial(lowering.lower_on_cuda, kernel)
@@ -65,11 +64,25 @@ class Primitive:
     ) -> tuple[list[jax.Array], list[int | None]]:
         if all(dim is None for dim in dims):
             return self._primitive.bind(*arrays, call=call), [None] * len(call.results)
-        leading = {
-            name: batching.bdim_at_front(array, dim, axis.size, axis.explicit_mesh_axis)
-            for name, array, dim in zip(call.operands, arrays, dims, strict=True)
+        operands = dict(zip(call.operands, zip(arrays, dims, strict=True), strict=True))
+
+        def at_front(name: str) -> jax.Array:
+            return batching.bdim_at_front(*operands[name], axis.size, axis.explicit_mesh_axis)
+
+        shared = self._kernel.shared
+        x = [size for i, size in enumerate(arrays[0].shape) if i != dims[0]]
+        own = [*call.results, *(name for name, (_, dim) in operands.items() if dim is not None)]
+        if not shared or len(x) > 3 or axis.explicit_mesh_axis or set(own) & set(shared):
+            results = self._bind({name: at_front(name) for name in operands}, call)
+            return list(results.values()), [0] * len(results)
+
+        # Copying the parameters could move more bytes than x does.
+        folded = {
+            name: array if name in shared else jax.lax.collapse(at_front(name), 0, 2)
+            for name, (array, _) in operands.items()
         }
-        return list(self._bind(leading, call).values()), [0] * len(call.results)
+        results = self._bind(folded, call)
+        return [r.reshape(axis.size, x[0], *r.shape[1:]) for r in results.values()], [0] * len(results)
 
     def _jvp(
         self, arrays: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call

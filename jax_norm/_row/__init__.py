@@ -1,0 +1,1 @@
+"""Layer norm and RMS norm: the norms over each row."""

@@ -1,0 +1,176 @@
+"""One call of layer norm or RMS norm: its checks, its path, and the collapsing of its shapes."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_norm._core import checks, path
+from jax_norm._core.activation import Activation
+from jax_norm._core.checks import Implementation
+from jax_norm._core.kernel import Arrays
+from jax_norm._row import dropout, reference, stages
+from jax_norm._row.reference import PARAMETERS, Options
+
+
+def run(
+    x: Any,
+    *,
+    centered: bool,
+    scale_offset: float,
+    activation: Activation,
+    epsilon: float,
+    dtype: Any,
+    implementation: Implementation,
+    axis: int | Sequence[int] = -1,
+    mask: Any = None,
+    dropout_rate: float = 0.0,
+    parallel_dropout_rate: float | None = None,
+    dropout_key: Any = None,
+    residual_dtype: Any = None,
+    **given: Any,
+) -> tuple[Any, jax.Array]:
+    """Returns what `add_layer_norm` does. `given` has the optional arrays, or None for each."""
+    x = checks.float_array("x", x)
+    if x.ndim == 0:
+        raise ValueError("x must have an axis to normalize, got a scalar")
+    axes = checks.axes("axis", axis, x.ndim)
+    checks.activation(activation)
+    checks.implementation(implementation)
+    mask = None if mask is None else checks.mask(mask, x.shape)
+    inputs = {"x": x} | {
+        name: _check_array(name, value, x, axes)
+        for name, value in given.items()
+        if value is not None
+    }
+
+    dtypes = {name: array.dtype for name, array in inputs.items()}
+    dtypes["y"] = x.dtype if dtype is None else checks.float_dtype("dtype", dtype)
+    if "parallel_scale" in inputs or "parallel_bias" in inputs:
+        dtypes["parallel_y"] = dtypes["y"]
+    dtypes["sum"] = (
+        checks.promote(*(dtypes[n] for n in ("x", "parallel_x", "residual") if n in dtypes))
+        if residual_dtype is None
+        else checks.float_dtype("residual_dtype", residual_dtype)
+    )
+    rates = _check_rates(dropout_rate, parallel_dropout_rate, "parallel_x" in inputs)
+    keys = _check_keys(dropout_key, rates, x)
+    if keys is not None and any(map(dropout.threshold, rates)):
+        inputs["seeds"] = dropout.row_seeds(keys, x.shape[:-1])
+    options = Options(
+        centered,
+        checks.number("epsilon", epsilon),
+        checks.number("scale_offset", scale_offset, at_least=-math.inf),
+        activation,
+        rates,
+        tuple(dtypes.items()),
+    )
+
+    layout = _Layout.of(x.shape, axes, [inputs[n].shape for n in PARAMETERS if n in inputs])
+    obstacles = {"an axis that is not among x's last": layout is None}
+    arrays = inputs.values()
+    if path.uses_kernels(implementation, arrays, options.wide, mask is not None, obstacles):
+        assert layout is not None
+        results = _run_kernels(inputs, options, layout, implementation == "cuda")
+    else:
+        results = reference.plain(options, inputs, axes, mask)
+    y = (results["y"], results["parallel_y"]) if "parallel_y" in results else results["y"]
+    return y, results.get("sum", x)
+
+
+def _run_kernels(
+    inputs: Arrays, options: Options, layout: "_Layout", demands_kernel: bool
+) -> Arrays:
+    collapsed = {name: layout.collapse(name, array) for name, array in inputs.items()}
+    dtypes = tuple((n, collapsed[n].dtype if n in collapsed else d) for n, d in options.dtypes)
+    results = stages.row_norm(collapsed, dataclasses.replace(options, dtypes=dtypes), demands_kernel)
+    return {name: array.reshape(inputs["x"].shape) for name, array in results.items()}
+
+
+def _check_array(name: str, value: Any, x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """Gives it x's rank."""
+    if name in ("residual", "parallel_x"):
+        return checks.float_array(name, value, x.shape, "x")
+    array = checks.float_array(name, value)
+    if name == "row_scale":
+        return checks.broadcastable(name, array, (*x.shape[:-1], 1), "one value a row")
+    if array.ndim > len(axes):
+        return checks.broadcastable(name, array, x.shape, "x's shape")
+    normalized = tuple(x.shape[axis] for axis in axes)
+    array = checks.broadcastable(name, array, normalized, "the shape of the normalized axes")
+    return jnp.expand_dims(array, [axis for axis in range(x.ndim) if axis not in axes])
+
+
+def _check_rates(rate: Any, parallel_rate: Any, has_parallel: bool) -> tuple[float, float]:
+    first = checks.rate("dropout_rate", rate)
+    if parallel_rate is None:
+        return first, first if has_parallel else 0.0
+    second = checks.rate("parallel_dropout_rate", parallel_rate)
+    if not has_parallel:
+        raise ValueError("parallel_dropout_rate needs parallel_x")
+    return first, second
+
+
+def _check_keys(value: Any, rates: tuple[float, float], x: jax.Array) -> jax.Array | None:
+    if value is None:
+        if any(rates):
+            name = "dropout_rate" if rates[0] else "parallel_dropout_rate"
+            raise ValueError(f"{name} is above 0, so dropout_key must be given")
+        return None
+    keys = checks.keys("dropout_key", value)
+    if keys.shape != x.shape[:-1][: keys.ndim]:
+        raise ValueError(
+            f"dropout_key must be one key, or have the shape of x's first axes, a start of "
+            f"{x.shape[:-1]}, got {keys.shape}"
+        )
+    return keys
+
+
+@dataclasses.dataclass(frozen=True)
+class _Layout:
+    """x's shape, cut into the axes of samples, rows, heads and width.
+
+    Rows are the largest run of axes that share all parameters. Over any other axis that they share,
+    parameters are copied.
+    """
+
+    samples: tuple[int, ...]
+    rows: tuple[int, ...]
+    heads: tuple[int, ...]
+    width: tuple[int, ...]
+
+    @classmethod
+    def of(
+        cls, shape: tuple[int, ...], axes: tuple[int, ...], parameters: list[tuple[int, ...]]
+    ) -> "_Layout | None":
+        """None, if x needs a transpose."""
+        last = len(shape)
+        while last > 0 and (last - 1 in axes or shape[last - 1] == 1):
+            last -= 1
+        if any(shape[axis] != 1 for axis in axes if axis < last):
+            return None
+        runs = [
+            (start, end)
+            for start, end in itertools.combinations_with_replacement(range(last + 1), 2)
+            if all(size == 1 for parameter in parameters for size in parameter[start:end])
+        ]
+        start, end = max(runs, key=lambda run: math.prod(shape[run[0] : run[1]]))
+        return cls(shape[:start], shape[start:end], shape[end:last], shape[last:])
+
+    def collapse(self, name: str, array: jax.Array) -> jax.Array:
+        """With one sample there is no axis for it, so that vmap can add to the rows."""
+        samples, rows, heads, width = map(math.prod, dataclasses.astuple(self))
+        shape = (*self.samples, *self.rows, *self.heads, *self.width)
+        if name in PARAMETERS:
+            shape, rows = (*self.samples, *[1] * len(self.rows), *self.heads, *self.width), 1
+        elif name in ("seeds", "row_scale"):
+            width = array.shape[-1]
+            shape = (*shape[:-1], width)
+        if array.shape != shape or name == "row_scale":
+            # As float32, so that the copies' gradients are added before they are rounded.
+            array = jnp.broadcast_to(array.astype(jnp.float32), shape)
+        return array.reshape(*[samples] * (samples != 1), rows, heads, width)
