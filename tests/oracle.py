@@ -72,6 +72,22 @@ class Case:
 
         return run
 
+    def formula(self):
+        """The same in plain JAX, for transforms."""
+
+        def run(inputs):
+            def spread(name):
+                return jnp.expand_dims(inputs[name], self.reduced)
+
+            x = inputs["x"]
+            moments = {} if self.frozen else {"mean": x.mean(self.reduced), "var": x.var(self.reduced)}
+            inputs = inputs | moments
+            z = (x - spread("mean")) / jnp.sqrt(spread("var") + self.epsilon) * spread("scale")
+            z = z + spread("bias") + inputs.get("residual", 0)
+            return {"y": getattr(jax.nn, self.activation)(z), **moments}
+
+        return run
+
     def expect(self, inputs, mask=True, seed=1):
         """Outputs, random gradients for them, and the inputs' gradients that follow."""
         given = {name: np.asarray(value, np.float64) for name, value in inputs.items()}
@@ -179,6 +195,6 @@ def lower_for_cuda(function, *args):
 
 def custom_calls(function, *args):
     """Our calls in the CUDA lowering, in order: (name, operand names, result names)."""
-    pattern = r'@jax_norm_batch_(\w+)\(.*operands = "([^"]*)", results = "([^"]*) workspace"'
+    pattern = r'@jax_norm_[a-z]+_(\w+)\(.*operands = "([^"]*)", results = "([^"]*) workspace"'
     found = re.findall(pattern, lower_for_cuda(function, *args))
     return [(name, {*operands.split()}, {*results.split()}) for name, operands, results in found]

@@ -4,28 +4,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from oracle import Case, assert_close, check, pull_back
+from oracle import Case, assert_close, check
+from row_oracle import check as check_rows
+from row_oracle import EVERYTHING, RowCase, in_float64
 
 CASES = [
     Case((12, 8), activation="relu", residual=True),
     Case((3, 5, 3), axes=(1,), activation="silu", residual=True),
     Case((12, 8), activation="silu", frozen=True),
+    RowCase((5, 6), activation="relu"),
+    RowCase((2, 3, 4), "rms", arrays=EVERYTHING, parameter_shape=(2, 1, 4), rate=0.25),
 ]
-
-
-def formula(case):
-    def run(inputs):
-        def spread(name):
-            return jnp.expand_dims(inputs[name], case.reduced)
-
-        x = inputs["x"]
-        moments = {} if case.frozen else {"mean": x.mean(case.reduced), "var": x.var(case.reduced)}
-        inputs = inputs | moments
-        z = (x - spread("mean")) / jnp.sqrt(spread("var") + case.epsilon) * spread("scale")
-        z = z + spread("bias") + inputs.get("residual", 0)
-        return {"y": getattr(jax.nn, case.activation)(z), **moments}
-
-    return run
 
 
 def loss_of(norm):
@@ -105,6 +94,11 @@ def grad_of_mapped_parameters(norm, inputs):
     return jax.value_and_grad(loss_of(jax.vmap(norm, axes)))(inputs)
 
 
+def grad_of_vmap(norm, inputs):
+    inputs, axes = stacked(inputs, ["x"], axis=1)
+    return jax.value_and_grad(loss_of(jax.vmap(norm, axes)))(inputs)
+
+
 def grad_of_nested_vmap(norm, inputs):
     inputs, inner = stacked(inputs, ["x"])
     inputs, outer = stacked(inputs, ["x", "bias"])
@@ -163,6 +157,7 @@ TRANSFORMS = [
     vmap_of_everything,
     per_example_gradients,
     grad_of_mapped_parameters,
+    grad_of_vmap,
     grad_of_nested_vmap,
     vmap_of_something_else,
     shared_cotangent,
@@ -178,27 +173,31 @@ TRANSFORMS = [
 def test_transform(implementation, transform, case):
     inputs = case.draw()
     actual = jax.jit(lambda inputs: transform(case.function(implementation), inputs))(inputs)
-    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+    with in_float64():
         wide = jax.tree.map(np.float64, inputs)
-        expected = jax.jit(lambda inputs: transform(formula(case), inputs))(wide)
+        expected = jax.jit(lambda inputs: transform(case.formula(), inputs))(wide)
     jax.tree.map(lambda a, e: assert_close(a, e, 5e-5), actual, jax.device_get(expected))
 
 
+@pytest.mark.parametrize("case", [CASES[0], CASES[-1]], ids=str)
 @pytest.mark.parametrize("disable_jit", [False, True])
-def test_eager(implementation, disable_jit):
-    inputs = CASES[0].draw()
-    outputs, given, gradients = CASES[0].expect(inputs)
+def test_eager(implementation, disable_jit, case):
+    inputs = case.draw()
     with jax.disable_jit(disable_jit):
-        actual = pull_back(CASES[0].function(implementation), jax.device_put(inputs), given)
-    assert_close(actual[0], outputs)
-    assert_close(actual[1], gradients)
+        actual = jax.value_and_grad(loss_of(case.function(implementation)))(jax.device_put(inputs))
+    with in_float64():
+        expected = jax.jit(jax.value_and_grad(loss_of(case.formula())))(jax.tree.map(np.float64, inputs))
+    jax.tree.map(assert_close, actual, jax.device_get(expected))
 
 
 def test_vmap_over_nothing(implementation):
     outputs = jax.vmap(Case((4, 8)).function(implementation))({"x": jnp.zeros((0, 4, 8))})
     assert outputs["y"].shape == (0, 4, 8) and outputs["mean"].shape == (0, 8)
+    outputs = jax.vmap(RowCase((4, 8)).function(implementation))({"x": jnp.zeros((0, 4, 8))})
+    assert outputs["y"].shape == (0, 4, 8)
 
 
 def test_jax_accepts_every_jaxpr(implementation):
     with jax.enable_checks():
         check(CASES[0], implementation)
+        check_rows(CASES[-1], implementation)

@@ -5,15 +5,16 @@ Each row gets a 64-bit seed. With Philox4x32-10 under the key 0, the counter
 stays if its bits reach `threshold(rate)`. The kernels do the same in row_norm/dropout.cuh.
 """
 
+import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 _LEVELS = 2**16
-_SEEDING, _SHORTENING = 2, 3  # In the place of the branch, so that no counter is used twice.
+_GOLDEN = np.uint32(0x9E3779B9)
+_Words = tuple[jax.Array, ...]
 
 
 def threshold(rate: float) -> int:
@@ -24,18 +25,24 @@ def gain(rate: float) -> float:
     return 1 / (1 - rate)
 
 
-def philox(*counter: Any) -> list[jax.Array]:
-    a, b, c, d = jnp.broadcast_arrays(*(jnp.asarray(word, jnp.uint32) for word in counter))
+def _philox(counter: _Words) -> _Words:
     first, second = np.uint32(0xD2511F53), np.uint32(0xCD9E8D57)
-    for step in range(10):
-        low_key, high_key = (np.uint32(step * bump % 2**32) for bump in (0x9E3779B9, 0xBB67AE85))
-        a, b, c, d = (
-            _high_word(c, second) ^ b ^ low_key,
+
+    def step(words: _Words, index: jax.Array) -> tuple[_Words, None]:
+        a, b, c, d = words
+        return (
+            _high_word(c, second) ^ b ^ index * _GOLDEN,
             c * second,
-            _high_word(a, first) ^ d ^ high_key,
+            _high_word(a, first) ^ d ^ index * np.uint32(0xBB67AE85),
             a * first,
-        )
-    return [a, b, c, d]
+        ), None
+
+    def rounds(counter: _Words, unroll: bool) -> _Words:
+        return jax.lax.scan(step, counter, np.arange(10, dtype=np.uint32), unroll=unroll)[0]
+
+    # Unrolled, the rounds can exhaust the memory of XLA's CPU compiler.
+    rolled, unrolled = (functools.partial(rounds, unroll=unroll) for unroll in (False, True))
+    return jax.lax.platform_dependent(counter, cpu=rolled, default=unrolled)
 
 
 def _high_word(a: jax.Array, b: np.uint32) -> jax.Array:
@@ -53,12 +60,11 @@ def row_seeds(keys: jax.Array, rows: tuple[int, ...]) -> jax.Array:
     own_rows = rows[keys.ndim :]
     data = jax.random.key_data(keys)
     words = [data[..., i].reshape(keys.shape + (1,) * len(own_rows)) for i in range(data.shape[-1])]
-    low, high = words[:2]
-    for word in words[2:]:
-        low, high, *_ = philox(word, _SHORTENING, low, high)
+    # Of a key with two words, these are the two. A longer one may be the same pair repeated.
+    low, high = (sum(word << i for i, word in enumerate(words[last::-2])) for last in (-2, -1))
     index = jnp.arange(math.prod(own_rows), dtype=jnp.uint32).reshape(own_rows)
-    index = jax.lax.broadcast_to_rank(index, len(rows))
-    return jnp.stack(philox(index, _SEEDING, low, high)[:2], -1)
+    low = low + jax.lax.broadcast_to_rank(index, len(rows)) * _GOLDEN
+    return jnp.stack([low, high + 0 * low], -1)
 
 
 def drop(x: jax.Array, seeds: jax.Array | None, branch: int, rate: float) -> jax.Array:
@@ -69,7 +75,8 @@ def drop(x: jax.Array, seeds: jax.Array | None, branch: int, rate: float) -> jax
     width = x.shape[-1]
     groups = jnp.arange(-(-width // 8), dtype=jnp.uint32)
     groups = jax.lax.broadcast_to_rank(groups, x.ndim)
-    words = philox(groups, branch, seeds[..., :1], seeds[..., 1:])
+    zero = 0 * groups * seeds[..., :1]  # Gives the four words one shape and sharding.
+    words = _philox((zero + groups, zero + branch, zero + seeds[..., :1], zero + seeds[..., 1:]))
     halves = jnp.stack([half for word in words for half in (word & 0xFFFF, word >> 16)], -1)
     bits = halves.reshape(*x.shape[:-1], 8 * groups.size)[..., :width]
     return jnp.where(bits >= threshold(rate), x * gain(rate), 0)

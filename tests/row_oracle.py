@@ -1,0 +1,232 @@
+"""Layer norm and RMS norm as float64 formulas, and the comparison with them."""
+
+import contextlib
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from oracle import assert_close, bf16, f16, f32, pull_back
+
+import jax_norm
+
+SEED = 7
+LIKE_X = ("x", "residual", "parallel_x")
+EVERYTHING = (
+    *("scale", "bias", "residual", "row_scale", "layer_scale"),
+    *("parallel_x", "parallel_scale", "parallel_bias"),
+)
+
+
+def philox(*counter):
+    """Philox4x32-10 under the key 0."""
+    a, b, c, d = np.broadcast_arrays(*(np.asarray(word, np.uint64) for word in counter))
+    low, key = np.uint64(0xFFFFFFFF), np.zeros(2, np.uint64)
+    for _ in range(10):
+        first, second = a * np.uint64(0xD2511F53), c * np.uint64(0xCD9E8D57)
+        a, b, c, d = second >> 32 ^ b ^ key[0], second & low, first >> 32 ^ d ^ key[1], first & low
+        key = key + np.uint64([0x9E3779B9, 0xBB67AE85]) & low
+    return a, b, c, d
+
+
+def kept(shape, rate, branch=0, rows=None):
+    """The documented mask of `jax.random.key(SEED)`, for all rows or for those at these indices."""
+    rows = np.arange(math.prod(shape[:-1])) if rows is None else np.asarray(rows)
+    seeds = rows[:, None] * 0x9E3779B9 % 2**32, SEED
+    words = np.stack(philox(np.arange(-(-shape[-1] // 8)), branch, *seeds), -1).astype("<u4")
+    bits = words.view("<u2").reshape(len(rows), words.shape[1] * 8)[:, : shape[-1]]
+    return (bits >= round(rate * 65536)).reshape(shape)
+
+
+@contextlib.contextmanager
+def in_float64():
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@dataclasses.dataclass(frozen=True)
+class RowCase:
+    shape: tuple
+    norm: str = "layer"
+    dtype: type = f32
+    arrays: tuple = ("scale", "bias")
+    axes: tuple = (-1,)
+    parameter_shape: tuple | None = None
+    parameter_dtype: type = f32
+    residual_dtype: type | None = None  # Of the residual that goes in.
+    sum_dtype: type | None = None
+    out_dtype: type | None = None
+    activation: str | None = None
+    rate: float = 0.0
+    parallel_rate: float | None = None
+    scale_offset: float = 0.0
+    epsilon: float = 1e-5
+
+    def __str__(self):
+        words = [self.norm, "x".join(map(str, self.shape)), np.dtype(self.dtype).name]
+        words += ["everything"] if self.arrays == EVERYTHING else self.arrays
+        return "-".join(words + ["dropout"] * (self.rate > 0) + [self.activation or "linear"])
+
+    @property
+    def adds(self):
+        return bool({*self.arrays} - {"scale", "bias"} or self.rate or self.sum_dtype)
+
+    def draw(self, seed=0):
+        """Inputs by name. Every row has a mean and a spread of its own."""
+        rng = np.random.default_rng(seed)
+        rows = (*self.shape[:-1], 1)
+        inputs = {}
+        for name in ("x", *self.arrays):
+            if name in LIKE_X:
+                array = rng.standard_normal(self.shape, f32) * rng.uniform(0.5, 2, rows).astype(f32)
+                dtype = (name == "residual" and self.residual_dtype) or self.dtype
+                inputs[name] = (array + rng.normal(size=rows).astype(f32)).astype(dtype)
+            elif name == "row_scale":
+                inputs[name] = rng.uniform(0.5, 1.5, rows).astype(self.parameter_dtype)
+            else:
+                shape = self.parameter_shape or [self.shape[axis] for axis in self.axes]
+                inputs[name] = rng.normal(size=shape).astype(self.parameter_dtype)
+        return inputs
+
+    def function(self, implementation, **more):
+        """jax_norm's version, from inputs by name to outputs by name."""
+        options = dict(activation=self.activation, scale_offset=self.scale_offset)
+        options |= dict(epsilon=self.epsilon, dtype=self.out_dtype, implementation=implementation)
+        if not self.adds:
+            norm = getattr(jax_norm, f"{self.norm}_norm")
+            return lambda inputs: {"y": norm(**inputs, axis=self.axes, **options, **more)}
+        options |= dict(dropout_rate=self.rate, parallel_dropout_rate=self.parallel_rate)
+        options |= dict(residual_dtype=self.sum_dtype)
+
+        def run(inputs):
+            arguments = {"residual": None, "dropout_key": jax.random.key(SEED)} | inputs | more
+            y, total = getattr(jax_norm, f"add_{self.norm}_norm")(**arguments, **options)
+            ys = {"parallel_y": y[1], "y": y[0]} if isinstance(y, tuple) else {"y": y}
+            return {"sum": total, **ys}
+
+        return run
+
+    def formula(self, mask=True, rounded_sum=None, activate=True):
+        """The same in plain words. The norm is that of `rounded_sum`, where that is given."""
+        axes = [axis % len(self.shape) for axis in self.axes]
+        rates = self.rate, self.rate if self.parallel_rate is None else self.parallel_rate
+
+        def spread(array):
+            others = [axis for axis in range(len(self.shape)) if axis not in axes]
+            return jnp.expand_dims(array, others) if array.ndim == len(axes) else array
+
+        def mean(array):
+            weights = np.broadcast_to(mask, self.shape) if mask is not True else None
+            return array.mean(axes, keepdims=True, where=weights)
+
+        def run(inputs):
+            total = 0
+            for branch, name in enumerate(name for name in ("x", "parallel_x") if name in inputs):
+                keep = kept(self.shape, rates[branch], branch) if rates[branch] else True
+                total += jnp.where(keep, inputs[name] / (1 - rates[branch]), 0)
+            total = total * inputs.get("row_scale", 1) * inputs.get("layer_scale", 1)
+            total += inputs.get("residual", 0)
+            outputs = {"sum": total} if self.adds else {}
+            if rounded_sum is not None:
+                total += jax.lax.stop_gradient(rounded_sum - total)
+            if self.norm == "layer":
+                total -= mean(total)
+            normalized = total / jnp.sqrt(mean(total**2) + self.epsilon)
+            for prefix in ["parallel_"] * bool({"parallel_scale", "parallel_bias"} & {*inputs}) + [""]:
+                z = normalized
+                if prefix + "scale" in inputs:
+                    z *= spread(inputs[prefix + "scale"]) + self.scale_offset
+                if prefix + "bias" in inputs:
+                    z += spread(inputs[prefix + "bias"])
+                is_active = activate and self.activation
+                outputs[prefix + "y"] = getattr(jax.nn, self.activation)(z) if is_active else z
+            return outputs
+
+        return run
+
+    def expect(self, inputs, outputs, mask=True, used=None):
+        """Outputs, random gradients for them, and the inputs' gradients that follow.
+
+        Of the actual `outputs`, only the dtypes count, and the way that the sum was rounded.
+        """
+        rng = np.random.default_rng(1)
+        given = {name: rng.standard_normal(self.shape, f32) for name in used or outputs}
+        with in_float64():
+            wide = {name: np.asarray(array, np.float64) for name, array in inputs.items()}
+            total = np.asarray(outputs["sum"], np.float64) if self.adds else None
+            if self.activation == "relu":  # Rounding decides the signs near 0.
+                z = jax.jit(lambda w, t: self.formula(mask, t, activate=False)(w))(wide, total)
+                for name in given.keys() - {"sum"}:
+                    given[name][(z[name] != 0) & (abs(z[name]) < 1e-3)] = 0
+            given = {name: array.astype(outputs[name].dtype) for name, array in given.items()}
+
+            @jax.jit
+            def run(wide, total, given):
+                return pull_back(only(given, self.formula(mask, total)), wide, given)
+
+            wide_given = {name: array.astype(np.float64) for name, array in given.items()}
+            expected, gradients = jax.device_get(run(wide, total, wide_given))
+        return expected, given, gradients
+
+
+def only(names, function):
+    return lambda inputs: {name: y for name, y in function(inputs).items() if name in names}
+
+
+def check(case, implementation, inputs=None, *, tolerance=1e-5, used=None, wanted=None, **more):
+    """Compares the `used` outputs and the `wanted` gradients with float64, and returns them."""
+    inputs = case.draw() if inputs is None else inputs
+    function = case.function(implementation, **more)
+    outputs = (jax.jit(function) if case.adds else jax.jit(function).eval_shape)(inputs)
+    expected, given, gradients = case.expect(inputs, outputs, more.get("mask", True), used)
+
+    @jax.jit
+    def run(inputs, given):
+        moving = {name: inputs[name] for name in wanted or inputs}
+        return pull_back(only(given, lambda moved: function(inputs | moved)), moving, given)
+
+    actual = run(inputs, given)
+    assert_close(actual[0], expected, tolerance, "output")
+    for name, gradient in actual[1].items():
+        # A sum of random terms may come out small by chance, and its rounding errors do not.
+        typical = max(1, math.sqrt(inputs["x"].size / max(gradient.size, 1)))
+        allowed = tolerance
+        if name == "row_scale":  # It is made from the residual's gradient, once that is rounded.
+            allowed += 2 * float(jnp.finfo(inputs.get("residual", outputs["sum"]).dtype).eps)
+        assert_close(gradient, gradients[name], allowed, f"gradient of {name}", typical)
+        assert gradient.dtype == inputs[name].dtype
+    assert outputs["y"].dtype == (case.out_dtype or case.dtype)
+    return actual
+
+
+def random_case(seed, max_elements=40_000, widths=(1, 3, 8, 20, 37, 96, 128, 267, 768, 1152, 5376)):
+    rng = np.random.default_rng(seed)
+
+    def pick(*options):
+        return options[rng.integers(len(options))]
+
+    width, (samples, heads) = pick(*widths), pick((1, 1), (1, 1), (3, 1), (1, 3), (2, 2))
+    room = max(2, max_elements // (width * samples * heads))
+    dtype = pick(f32, bf16, bf16, f16)
+    arrays = [name for name in ("scale", "bias") if rng.random() < 0.75]
+    kind = pick("plain", "add", "any")
+    if kind != "plain":
+        arrays += [n for n in EVERYTHING[2:] if n == "residual" or kind == "any" if rng.random() < 0.7]
+    return RowCase(
+        (samples, int(rng.integers(max(1, room // 8), room + 1)), heads, width),
+        norm=pick("layer", "rms"),
+        dtype=dtype,
+        arrays=tuple(arrays),
+        parameter_shape=(samples, 1, heads, width),
+        parameter_dtype=pick(f32, f32, dtype, bf16),
+        residual_dtype=pick(None, None, f32, f16),
+        sum_dtype=pick(None, None, None, f32, bf16) if kind != "plain" else None,
+        out_dtype=pick(None, None, None, f32, bf16),
+        activation=pick(None, None, None, "relu", "silu"),
+        rate=pick(0, 0.1, 0.5) if kind != "plain" else 0,
+        parallel_rate=pick(None, 0, 0.3) if "parallel_x" in arrays else None,
+        scale_offset=pick(0, 0, 1),
+        # In a very short row, values can agree so closely that their rounding decides the result.
+        epsilon=1e-5 if width > 8 else 0.1,
+    )
