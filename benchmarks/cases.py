@@ -3,19 +3,27 @@
 import dataclasses
 import math
 
+DROPOUT_RATE = 0.1
+
 
 @dataclasses.dataclass(frozen=True)
 class Case:
+    norm: str
     shape: tuple[int, ...]
-    dtype: str
-    relu: bool = False
-    add: bool = False
+    dtype: str = "bfloat16"
+    activation: str | None = None
+    add: bool = False  # After batch norm, and before the others.
+    dropout: bool = False
     channels_first: bool = False
 
     def __str__(self) -> str:
-        fusion = "add_relu" if self.add else "relu" if self.relu else ""
-        words = ["batch", fusion, "x".join(map(str, self.shape)), self.dtype]
-        return " ".join(filter(None, words + ["nchw"] * self.channels_first))
+        fusions = ["dropout"] * self.dropout + ["add"] * self.add + [self.activation or ""]
+        words = [self.norm, "_".join(filter(None, fusions)), "x".join(map(str, self.shape))]
+        return " ".join(filter(None, words + [self.dtype] + ["nchw"] * self.channels_first))
+
+    @property
+    def family(self) -> str:
+        return "layer and RMS" if self.norm in ("layer", "rms") else self.norm
 
     @property
     def axis(self) -> int:
@@ -26,26 +34,46 @@ class Case:
         return math.prod(self.shape) * (4 if self.dtype == "float32" else 2)
 
     @property
+    def outputs(self) -> int:
+        """An add before the norm also gives its sum."""
+        return 1 + (self.add and self.norm != "batch")
+
+    @property
     def passes(self) -> tuple[int, int]:
         """The fewest activation-sized reads and writes: forward, and forward with backward."""
+        if self.outputs == 2:
+            return 4, 8 + self.dropout
         return (3, 7) if self.add else (2, 5)
 
 
 SUITE = [
-    Case((128, 112, 112, 64), "bfloat16", relu=True),
-    Case((128, 56, 56, 64), "bfloat16", relu=True),
-    Case((128, 56, 56, 256), "bfloat16", relu=True, add=True),
-    Case((128, 28, 28, 128), "bfloat16", relu=True),
-    Case((128, 14, 14, 1024), "bfloat16", relu=True, add=True),
-    Case((128, 7, 7, 512), "bfloat16", relu=True),
-    Case((64, 256, 56, 56), "float32", channels_first=True),
-    Case((8192, 2048), "float32"),
+    Case("batch", (128, 112, 112, 64), activation="relu"),
+    Case("batch", (128, 56, 56, 64), activation="relu"),
+    Case("batch", (128, 56, 56, 256), activation="relu", add=True),
+    Case("batch", (128, 28, 28, 128), activation="relu"),
+    Case("batch", (128, 14, 14, 1024), activation="relu", add=True),
+    Case("batch", (128, 7, 7, 512), activation="relu"),
+    Case("batch", (64, 256, 56, 56), "float32", channels_first=True),
+    Case("batch", (8192, 2048), "float32"),
+    Case("layer", (32768, 768)),
+    Case("layer", (16384, 4096)),
+    Case("layer", (16384, 1024), "float32"),
+    Case("layer", (32768, 1024), add=True, dropout=True),
+    Case("rms", (524288, 128)),
+    Case("rms", (16384, 4096)),
+    Case("rms", (8192, 8192), add=True),
+    Case("rms", (4096, 16384)),
+    Case("rms", (1024, 65536)),
 ]
 
-# Narrow or odd. They are reported, but are not part of the geometric mean.
+# Narrow or odd. They are reported, but are not part of the geometric means.
 AWKWARD = [
-    Case((100_000, 32), "float32"),
-    Case((1_000_000, 3), "float32"),
-    Case((50_000, 267), "bfloat16", relu=True),
-    Case((128, 512, 7, 7), "bfloat16", relu=True, channels_first=True),
+    Case("batch", (100_000, 32), "float32"),
+    Case("batch", (1_000_000, 3), "float32"),
+    Case("batch", (50_000, 267), activation="relu"),
+    Case("batch", (128, 512, 7, 7), activation="relu", channels_first=True),
+    Case("layer", (200_000, 96)),
+    Case("layer", (50_000, 267)),
+    Case("layer", (16384, 1152)),
+    Case("rms", (8192, 5376)),
 ]

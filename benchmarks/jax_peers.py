@@ -1,4 +1,4 @@
-"""A case as a Flax layer: ours, and the stock one under XLA. Both update running statistics."""
+"""A case in JAX: on our kernels, and on Flax's layers under XLA."""
 
 import functools
 from collections.abc import Callable
@@ -9,35 +9,47 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jax_norm
 import jax_norm.linen
-from benchmarks.cases import Case
+from benchmarks.cases import DROPOUT_RATE, Case
 from benchmarks.timing import Workload, count_sets
+
+# From (state, params, x, any residual) to (outputs, new state). The state is batch norm's running
+# statistics, or else dropout's key.
+Layer = Callable[..., tuple[Any, Any]]
 
 
 def ours(case: Case, backward: bool) -> Workload:
-    layer = jax_norm.linen.BatchNorm(
-        False,
-        axis=case.axis,
-        dtype=case.dtype,
-        activation="relu" if case.relu else None,
-        implementation="cuda",
-    )
+    def batch(stats: Any, params: Any, x: jax.Array, residual: jax.Array | None = None) -> Any:
+        fused: dict[str, Any] = {"activation": case.activation, "implementation": "cuda"}
+        layer = jax_norm.linen.BatchNorm(False, axis=case.axis, dtype=case.dtype, **fused)
+        variables = {"params": params, "batch_stats": stats}
+        y, state = layer.apply(variables, x, residual=residual, mutable=["batch_stats"])
+        return (y,), state
 
-    def apply(variables: Any, x: jax.Array, residual: jax.Array | None = None) -> Any:
-        return layer.apply(variables, x, residual=residual, mutable=["batch_stats"])
+    def row(key: jax.Array, params: Any, *arrays: jax.Array) -> Any:
+        norm = getattr(jax_norm, "add_" * case.add + f"{case.norm}_norm")
+        dropout = {"dropout_rate": DROPOUT_RATE, "dropout_key": key} if case.dropout else {}
+        outputs = norm(*arrays, **params, **dropout, implementation="cuda")
+        return outputs if case.add else (outputs,), None
 
-    return _workload(case, apply, backward)
+    return _workload(case, batch if case.norm == "batch" else row, backward)
 
 
 def flax(case: Case, backward: bool) -> Workload:
-    layer = nn.BatchNorm(False, axis=case.axis, dtype=case.dtype)
-
-    def apply(variables: Any, x: jax.Array, residual: jax.Array | None = None) -> Any:
-        y, state = layer.apply(variables, x, mutable=["batch_stats"])
+    def batch(stats: Any, params: Any, x: jax.Array, residual: jax.Array | None = None) -> Any:
+        layer = nn.BatchNorm(False, axis=case.axis, dtype=case.dtype)
+        y, state = layer.apply({"params": params, "batch_stats": stats}, x, mutable=["batch_stats"])
         y = y if residual is None else y + residual
-        return nn.relu(y) if case.relu else y, state
+        return (getattr(nn, case.activation)(y) if case.activation else y,), state
 
-    return _workload(case, apply, backward)
+    def row(key: jax.Array, params: Any, x: Any, residual: jax.Array | None = None) -> Any:
+        x = nn.Dropout(DROPOUT_RATE, deterministic=not case.dropout).apply({}, x, rng=key)
+        x = x if residual is None else x + residual
+        layer = (nn.LayerNorm if case.norm == "layer" else nn.RMSNorm)(1e-5, dtype=case.dtype)
+        return (layer.apply({"params": params}, x), x)[: case.outputs], None
+
+    return _workload(case, batch if case.norm == "batch" else row, backward)
 
 
 def copy(nbytes: int) -> Workload:
@@ -45,32 +57,37 @@ def copy(nbytes: int) -> Workload:
     return Workload(jax.jit(jnp.invert), sets, jax.block_until_ready)
 
 
-def _workload(case: Case, apply: Callable[..., Any], backward: bool) -> Workload:
+def _workload(case: Case, layer: Layer, backward: bool) -> Workload:
     rng = np.random.default_rng(0)
     scale, bias, mean, var = jax.device_put(
         [*rng.uniform(0.5, 1.5, (4, case.shape[case.axis])).astype("f4")]
     )
-    params, stats = {"scale": scale, "bias": bias - 1}, {"mean": mean, "var": var}
+    params = {"scale": scale} | ({} if case.norm == "rms" else {"bias": bias - 1})
+    state = {"mean": mean, "var": var} if case.norm == "batch" else jax.random.key(0)
 
-    def forward(stats: Any, params: Any, *arrays: jax.Array) -> Any:
-        return apply({"params": params, "batch_stats": stats}, *arrays)
-
-    def both(stats: Any, params: Any, dy: jax.Array, *arrays: jax.Array) -> Any:
-        y, pull_back, state = jax.vjp(
-            functools.partial(forward, stats), params, *arrays, has_aux=True
+    def both(state: Any, params: Any, *arrays: jax.Array) -> Any:
+        given, inputs = arrays[: case.outputs], arrays[case.outputs :]
+        outputs, pull_back, state = jax.vjp(
+            functools.partial(layer, state), params, *inputs, has_aux=True
         )
         # In a model, other layers lie between the two directions.
-        y, dy = jax.lax.optimization_barrier((y, dy))
-        return y, state, pull_back(dy)
+        outputs, given = jax.lax.optimization_barrier((outputs, given))
+        gradients = pull_back(given)
+        # x and the residual then have one gradient, which XLA would copy to return it twice.
+        return outputs, state, gradients[:2] if case.passes == (4, 8) else gradients
 
-    count = 1 + case.add + backward
+    count = 1 + case.add + backward * case.outputs
     sets = [
-        [stats, params, *(_normal(index * count + i, case) for i in range(count))]
+        [state, params, *(_normal(index * count + i, case) for i in range(count))]
         for index in range(count_sets(count * case.nbytes))
     ]
-    return Workload(jax.jit(both if backward else forward), sets, jax.block_until_ready)
+    return Workload(jax.jit(both if backward else layer), sets, jax.block_until_ready)
 
 
-@functools.partial(jax.jit, static_argnums=1)
 def _normal(seed: int, case: Case) -> jax.Array:
-    return jax.random.normal(jax.random.key(seed), case.shape).astype(case.dtype)
+    return _draw(seed, case.shape, case.dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _draw(seed: int, shape: tuple[int, ...], dtype: str) -> jax.Array:
+    return jax.random.normal(jax.random.key(seed), shape).astype(dtype)

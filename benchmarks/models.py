@@ -1,9 +1,10 @@
-"""Times one SGD step of ResNet-50, with Flax's batch norm and with ours."""
+"""Times one SGD step of whole models, with Flax's norms and with ours."""
 
 import argparse
 import math
 import statistics
 import time
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -13,9 +14,16 @@ import numpy as np
 
 from benchmarks import timing
 from benchmarks.resnet import ResNet50
+from benchmarks.transformer import WIDTH, Transformer
+
+# Each model, and the shape of its input.
+MODELS: dict[str, tuple[Callable[[bool], nn.Module], tuple[int, ...]]] = {
+    "ResNet-50": (ResNet50, (128, 224, 224, 3)),
+    "transformer": (Transformer, (32, 1024, WIDTH)),
+}
 
 
-def draw_variables(model: nn.Module, images: jax.Array) -> Any:
+def draw_variables(model: nn.Module, inputs: jax.Array) -> Any:
     """With NumPy, because compiling `init` takes longer than the benchmark."""
     rng = np.random.default_rng(0)
 
@@ -26,16 +34,16 @@ def draw_variables(model: nn.Module, images: jax.Array) -> Any:
             )
         return np.full(like.shape, path[-1].key in ("scale", "var"), np.float32)
 
-    shapes = jax.eval_shape(model.init, jax.random.key(0), images)
+    shapes = jax.eval_shape(model.init, jax.random.key(0), inputs)
     return jax.device_put(jax.tree.map_with_path(draw, shapes))
 
 
 class Trainer:
-    def __init__(self, model: nn.Module, images: jax.Array, labels: jax.Array) -> None:
-        def step(variables: Any, images: jax.Array, labels: jax.Array) -> Any:
+    def __init__(self, model: nn.Module, inputs: jax.Array, labels: jax.Array) -> None:
+        def step(variables: Any, inputs: jax.Array, labels: jax.Array) -> Any:
             def loss_of(params: Any) -> Any:
                 given = variables | {"params": params}
-                logits, state = model.apply(given, images, mutable=["batch_stats"])
+                logits, state = model.apply(given, inputs, mutable=["batch_stats"])
                 return -jnp.take_along_axis(
                     nn.log_softmax(logits), labels[:, None], 1
                 ).mean(), state
@@ -44,8 +52,8 @@ class Trainer:
             params = jax.tree.map(lambda p, g: p - 0.01 * g, variables["params"], grads)
             return {"params": params, **state}, loss
 
-        self.batch = images, labels
-        self.variables = draw_variables(model, images)
+        self.batch = inputs, labels
+        self.variables = draw_variables(model, inputs)
         self.step = jax.jit(step, donate_argnums=0).lower(self.variables, *self.batch).compile()
         self.first_loss = self.train(1)
         self.milliseconds: list[float] = []
@@ -71,31 +79,39 @@ class Trainer:
         )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--batch", type=int, default=128)
-    parser.add_argument("--profile", action="store_true", help="also list the slowest kernels")
-    arguments = parser.parse_args()
-    timing.require_gpu()
-
+def compare(name: str, batch: int | None, profile: bool) -> None:
+    model, (usual_batch, *shape) = MODELS[name]
     rng = np.random.default_rng(0)
-    images = jnp.asarray(rng.normal(size=(arguments.batch, 224, 224, 3)).astype(jnp.bfloat16))
-    labels = jnp.asarray(rng.integers(1000, size=arguments.batch))
-    stock, ours = (Trainer(ResNet50(fused), images, labels) for fused in (False, True))
-    if "jax_norm_batch_forward" not in (ours.step.as_text() or ""):
+    inputs = jnp.asarray(rng.normal(size=(batch or usual_batch, *shape)).astype(jnp.bfloat16))
+    labels = jnp.asarray(rng.integers(1000, size=len(inputs)))
+    stock, ours = (Trainer(model(fused), inputs, labels) for fused in (False, True))
+    if 'custom_call_target="jax_norm_' not in (ours.step.as_text() or ""):
         raise SystemExit("jax_norm's kernels are not in the compiled step.")
     for _ in range(5):  # In turns, so that a drift in clocks touches both.
         stock.time()
         ours.time()
 
-    print("\n| ResNet-50 | ms a step | range | scratch GiB | first loss |\n" + "| --- " * 5 + "|")
+    print(f"\n| {name} | ms a step | range | scratch GiB | first loss |\n" + "| --- " * 5 + "|")
     stock.report("Flax under XLA")
     ours.report("jax_norm")
     speedup = statistics.median(stock.milliseconds) / statistics.median(ours.milliseconds)
     print(f"\n{speedup:.3f}x as fast")
-    if arguments.profile:
-        for name, microseconds in timing.totals_by_name(timing.record(lambda: ours.train(1)))[:30]:
-            print(f"{microseconds:8.0f} us  {name[:120]}")
+    if profile:
+        for kernel, microseconds in timing.totals_by_name(timing.record(lambda: ours.train(1)))[
+            :30
+        ]:
+            print(f"{microseconds:8.0f} us  {kernel[:120]}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--batch", type=int, help="instead of each model's usual batch size")
+    parser.add_argument("--profile", action="store_true", help="also list the slowest kernels")
+    arguments = parser.parse_args()
+    timing.require_gpu()
+    for name in arguments.only:
+        compare(name, arguments.batch, arguments.profile)
 
 
 if __name__ == "__main__":

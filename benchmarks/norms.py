@@ -1,6 +1,7 @@
 """Times single norms beside their peers and the memory floor, as docs/performance.md says."""
 
 import argparse
+import collections
 import importlib
 import importlib.util
 import os
@@ -10,7 +11,7 @@ from collections.abc import Callable
 from benchmarks import jax_peers, timing
 from benchmarks.cases import AWKWARD, SUITE, Case
 
-Peer = Callable[[Case, bool], timing.Workload]
+Peer = Callable[[Case, bool], timing.Workload | None]
 
 
 def find_peers(with_torch: bool) -> dict[str, Peer]:
@@ -20,7 +21,17 @@ def find_peers(with_torch: bool) -> dict[str, Peer]:
     elif with_torch:
         torch_peers = importlib.import_module("benchmarks.torch_peers")
         peers |= {"PyTorch eager": torch_peers.eager, "torch.compile": torch_peers.compiled}
+        if importlib.util.find_spec("liger_kernel") is None:
+            print("liger-kernel is not installed, so its column is left out.")
+        else:
+            peers["Liger"] = torch_peers.liger
     return peers
+
+
+def measure(peer: Peer, case: Case) -> list[float]:
+    """Forward, and with backward. Nothing, if the peer lacks this case."""
+    workloads = (peer(case, backward) for backward in (False, True))
+    return [timing.kernel_time(workload) for workload in workloads if workload]
 
 
 def print_row(*cells: object) -> None:
@@ -29,10 +40,12 @@ def print_row(*cells: object) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="run the cases whose names contain this")
+    parser.add_argument(
+        "--only", nargs="+", default=[""], help="run the cases whose names contain one of these"
+    )
     parser.add_argument("--no-torch", action="store_true", help="leave PyTorch out")
     arguments = parser.parse_args()
-    cases = [case for case in SUITE + AWKWARD if arguments.only in str(case)]
+    cases = [case for case in SUITE + AWKWARD if any(w in str(case) for w in arguments.only)]
     if not cases:
         parser.error(f"--only matches none of: {', '.join(map(str, SUITE + AWKWARD))}")
 
@@ -46,20 +59,21 @@ def main() -> None:
 
     print_row("case", "floor", *peers, "XLA / jax_norm")
     print_row(*["---"] * (len(peers) + 3))
-    speedups = []
+    speedups = collections.defaultdict(list)
     for case in cases:
         floor = [passes * case.nbytes / bytes_a_microsecond for passes in case.passes]
-        times = [
-            [timing.kernel_time(peer(case, backward)) for backward in (False, True)]
-            for peer in peers.values()
-        ]
+        times = [measure(peer, case) for peer in peers.values()]
         speedup = times[1][1] / times[0][1]
-        speedups += [speedup] * (case in SUITE)
-        print_row(case, *(f"{a:.0f} / {b:.0f}" for a, b in [floor, *times]), f"{speedup:.2f}")
-    if speedups:
+        if case in SUITE:
+            speedups[case.family].append(speedup)
+        cells = (" / ".join(f"{time:.1f}" for time in pair) or "-" for pair in [floor, *times])
+        print_row(case, *cells, f"{speedup:.2f}")
+    if len(speedups) > 1:
+        speedups["all"] = [speedup for family in speedups.values() for speedup in family]
+    for family, ratios in speedups.items():
         print(
-            f"\nForward+backward against XLA on {len(speedups)} cases: geometric mean "
-            f"{statistics.geometric_mean(speedups):.2f}x, lowest {min(speedups):.2f}x"
+            f"\nForward+backward against XLA, {family} ({len(ratios)} cases): geometric mean "
+            f"{statistics.geometric_mean(ratios):.2f}x, lowest {min(ratios):.2f}x"
         )
 
 

@@ -6,7 +6,16 @@ from jax_norm._core import extension as _extension
 from jax_norm._core.moments import Moments
 from jax_norm._row.ops import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 
-__all__ = ["Moments", "add_layer_norm", "add_rms_norm", "batch_norm", "batch_norm_inference", "layer_norm", "rms_norm", "update_running_stats"]
+__all__ = [
+    "Moments",
+    "add_layer_norm",
+    "add_rms_norm",
+    "batch_norm",
+    "batch_norm_inference",
+    "layer_norm",
+    "rms_norm",
+    "update_running_stats",
+]
 
 # Pickles name the public path, so that they outlive the private one.
 Moments.__module__ = __name__

@@ -80,7 +80,9 @@ class Case:
                 return jnp.expand_dims(inputs[name], self.reduced)
 
             x = inputs["x"]
-            moments = {} if self.frozen else {"mean": x.mean(self.reduced), "var": x.var(self.reduced)}
+            moments = (
+                {} if self.frozen else {"mean": x.mean(self.reduced), "var": x.var(self.reduced)}
+            )
             inputs = inputs | moments
             z = (x - spread("mean")) / jnp.sqrt(spread("var") + self.epsilon) * spread("scale")
             z = z + spread("bias") + inputs.get("residual", 0)
@@ -135,6 +137,8 @@ def pull_back(function, inputs, gradients):
 
 def assert_close(actual, expected, tolerance=1e-5, name="", least_size=1):
     """Allows one rounding to actual's dtype, plus `tolerance` of the largest expected value."""
+    if isinstance(expected, tuple):
+        actual, expected = dict(enumerate(actual)), dict(enumerate(expected))
     if isinstance(expected, dict):
         assert actual.keys() == expected.keys()
         for key in expected:
@@ -195,6 +199,6 @@ def lower_for_cuda(function, *args):
 
 def custom_calls(function, *args):
     """Our calls in the CUDA lowering, in order: (name, operand names, result names)."""
-    pattern = r'@jax_norm_[a-z]+_(\w+)\(.*operands = "([^"]*)", results = "([^"]*) workspace"'
+    pattern = r'@jax_norm_[a-z]+_(\w+)\(.*operands = "([^"]*)".*?results = "([^"]*) workspace"'
     found = re.findall(pattern, lower_for_cuda(function, *args))
     return [(name, {*operands.split()}, {*results.split()}) for name, operands, results in found]

@@ -133,7 +133,9 @@ class RowCase:
             if self.norm == "layer":
                 total -= mean(total)
             normalized = total / jnp.sqrt(mean(total**2) + self.epsilon)
-            for prefix in ["parallel_"] * bool({"parallel_scale", "parallel_bias"} & {*inputs}) + [""]:
+            for prefix in ["parallel_"] * bool({"parallel_scale", "parallel_bias"} & {*inputs}) + [
+                ""
+            ]:
                 z = normalized
                 if prefix + "scale" in inputs:
                     z *= spread(inputs[prefix + "scale"]) + self.scale_offset
@@ -212,7 +214,9 @@ def random_case(seed, max_elements=40_000, widths=(1, 3, 8, 20, 37, 96, 128, 267
     arrays = [name for name in ("scale", "bias") if rng.random() < 0.75]
     kind = pick("plain", "add", "any")
     if kind != "plain":
-        arrays += [n for n in EVERYTHING[2:] if n == "residual" or kind == "any" if rng.random() < 0.7]
+        arrays += [
+            n for n in EVERYTHING[2:] if n == "residual" or kind == "any" if rng.random() < 0.7
+        ]
     return RowCase(
         (samples, int(rng.integers(max(1, room // 8), room + 1)), heads, width),
         norm=pick("layer", "rms"),

@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
 from oracle import bf16, f32
 from row_oracle import SEED, kept, philox
 
@@ -38,7 +39,12 @@ def test_masks_look_independent():
         x, None, parallel_x=2 * x, dropout_rate=0.3, dropout_key=jax.random.key(0)
     )
     other_branch = np.array(both) > 2
-    others = [other_key, other_branch, np.roll(first, 1, 0), *(np.roll(first, n, 1) for n in (1, 8))]
+    others = [
+        other_key,
+        other_branch,
+        np.roll(first, 1, 0),
+        *(np.roll(first, n, 1) for n in (1, 8)),
+    ]
     # Five standard deviations.
     assert abs(first.mean() - 0.7) < 0.0023 and abs(other_branch.mean() - 0.7) < 0.0023
     assert all(abs((first & other).mean() - 0.49) < 0.0032 for other in others)

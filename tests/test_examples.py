@@ -14,12 +14,17 @@ ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def run_demo(**environment):
-    command = [sys.executable, ROOT / "examples" / "digits.py"]
+def run_example(name, **environment):
+    command = [sys.executable, ROOT / "examples" / name]
     result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert float(re.search(r"accuracy: ([\d.]+)%", result.stdout)[1]) >= 97
     return result.stdout
+
+
+def run_demo(**environment):
+    output = run_example("digits.py", **environment)
+    assert float(re.search(r"accuracy: ([\d.]+)%", output)[1]) >= 97
+    return output
 
 
 def test_demo_on_two_cpu_devices():
@@ -32,6 +37,17 @@ def test_demo_on_the_gpu():
 
 
 @pytest.mark.parametrize(
+    ("platform", "path"),
+    [("cpu", "JAX path"), pytest.param("cuda", "CUDA kernels", marks=pytest.mark.gpu)],
+)
+def test_the_transformer_learns_as_in_plain_jax(platform, path):
+    output = run_example("transformer.py", JAX_PLATFORMS=platform)
+    losses = [float(loss) for loss in re.findall(r"(?m)^ +\d+ +([\d.]+)", output)]
+    assert path in output and losses[-1] < losses[0] / 2
+    assert float(re.search(r"difference: (\S+)", output)[1]) < 1e-3
+
+
+@pytest.mark.parametrize(
     "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
 )
 def test_documentation(page):
@@ -41,13 +57,15 @@ def test_documentation(page):
     assert jnp.isfinite(names["y"]).all()
 
 
-def test_the_benchmarks_two_resnets_are_one_model(monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "parameters"), [("ResNet-50", 25_557_032), ("transformer", 85_825_000)]
+)
+def test_the_benchmarks_two_models_are_one(monkeypatch, name, parameters):
     monkeypatch.syspath_prepend(ROOT)
-    from benchmarks.resnet import ResNet50
+    from benchmarks.models import MODELS
 
-    images = jax.ShapeDtypeStruct((1, 224, 224, 3), jnp.bfloat16)
-    stock, fused = (
-        jax.eval_shape(ResNet50(f).init, jax.random.key(0), images) for f in (False, True)
-    )
+    model, shape = MODELS[name]
+    inputs = jax.ShapeDtypeStruct(shape, jnp.bfloat16)
+    stock, fused = (jax.eval_shape(model(f).init, jax.random.key(0), inputs) for f in (False, True))
     assert stock == fused
-    assert sum(leaf.size for leaf in jax.tree.leaves(fused["params"])) == 25_557_032
+    assert sum(leaf.size for leaf in jax.tree.leaves(fused["params"])) == parameters

@@ -1,41 +1,14 @@
 """What only a GPU can show: every kind of plan, repeatability, and the handlers' checks."""
 
-import contextlib
-
 import jax
 import numpy as np
 import pytest
-from oracle import Case, assert_close, bf16, check, f32, pull_back, random_case
+from devices import GRAPHS, compiled_step, pretending, repeated
+from oracle import Case, assert_close, bf16, check, f32, random_case
 
 from jax_norm import _native
 
 pytestmark = pytest.mark.gpu
-
-GRAPHS = {
-    "xla_gpu_graph_min_graph_size": 1,
-    "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL",
-}
-
-
-@contextlib.contextmanager
-def pretending(multiprocessors, shared_kib):
-    """On a small device, small arrays overflow shared memory and take several rounds."""
-    l2_bytes = 2 * multiprocessors * shared_kib * 1024
-    device = _native.Device(multiprocessors, shared_kib * 1024, l2_bytes)
-    _native.pretend_device(device)
-    try:
-        yield device
-    finally:
-        _native.pretend_device(None)
-
-
-def compiled_step(case, compiler_options=None):
-    inputs = case.draw()
-    outputs, given, gradients = case.expect(inputs)
-    arrays = jax.device_put((inputs, given))
-    step = jax.jit(lambda *arrays: pull_back(case.function("cuda"), *arrays))
-    step = step.lower(*arrays).compile(compiler_options)
-    return lambda: step(*arrays), dict(outputs=outputs, gradients=gradients)
 
 
 @pytest.mark.parametrize("device_size", [(1, 99), (7, 163), (20, 99)], ids=str)
@@ -73,13 +46,15 @@ def test_ragged_edges(case):
 @pytest.mark.parametrize("compiler_options", [None, GRAPHS], ids=["streams", "graphs"])
 def test_a_refused_cooperative_launch_takes_the_split_stages(compiler_options):
     case = Case((2_000_000, 4), activation="relu", residual=True)
-    run, expected = compiled_step(case, compiler_options)
+    inputs = case.draw()
+    outputs, given, gradients = case.expect(inputs)
+    run = compiled_step(case.function("cuda"), inputs, given, compiler_options)
     with pretending(256, 99) as device:
         problem = _native.Problem(_native.Shape(1, *case.shape, 1), 4, 4, 16, 16, 16, True)
         plan = _native.make_plan(problem, device, _native.Stage.FUSED)
         # Such a block needs a multiprocessor to itself, and no chip has as many.
         assert plan.cooperative and plan.warps == 16 and plan.blocks > 200
-        assert_close(dict(zip(expected, run(), strict=True)), expected)
+        assert_close(run(), (outputs, gradients))
 
 
 @pytest.mark.parametrize(
@@ -91,12 +66,9 @@ def test_a_refused_cooperative_launch_takes_the_split_stages(compiler_options):
     ids=str,
 )
 def test_results_repeat_bit_for_bit_with_and_without_graphs(case):
-    plain, expected = compiled_step(case, {"xla_gpu_enable_command_buffer": ""})
-    in_graph, _ = compiled_step(case, GRAPHS)
-    first = plain()
-    assert_close(dict(zip(expected, first, strict=True)), expected)
-    for run in [plain, in_graph] * 10:
-        assert jax.tree.all(jax.tree.map(lambda a, b: (a == b).all(), run(), first))
+    inputs = case.draw()
+    outputs, given, gradients = case.expect(inputs)
+    assert_close(repeated(case.function("cuda"), inputs, given), (outputs, gradients))
 
 
 def call_forward(arrays=(), types=(), **attributes):

@@ -4,18 +4,11 @@ import math
 
 import numpy as np
 import pytest
+from devices import DEVICES
 
 from jax_norm import _native
 
 Stage = _native.Stage
-DEVICES = {  # Multiprocessors, shared memory a block, L2.
-    "A100": (108, 163 << 10, 40 << 20),
-    "A10": (72, 99 << 10, 6 << 20),
-    "H100": (132, 227 << 10, 50 << 20),
-    "B200": (148, 227 << 10, 126 << 20),
-    "slice": (14, 163 << 10, 5 << 20),
-    "future": (400, 227 << 10, 200 << 20),
-}
 
 
 def plan_for(shape, device="H100", stage=Stage.FUSED, size=2, kept=1, late=0):
@@ -40,7 +33,7 @@ def random_shape(rng):
 @pytest.mark.parametrize("stage", list(Stage))
 @pytest.mark.parametrize("device", DEVICES)
 def test_plans_cover_the_array_and_fit_the_device(device, stage):
-    multiprocessors, shared_bytes, _ = DEVICES[device]
+    multiprocessors, shared_bytes, *_ = DEVICES[device]
     rng = np.random.default_rng(0)
     for _ in range(200):
         samples, outer, channels, inner = shape = random_shape(rng)

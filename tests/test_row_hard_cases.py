@@ -66,7 +66,9 @@ def test_squares_beyond_float16(implementation):
 
 
 @pytest.mark.parametrize("width", [13, 64, 20_001])
-@pytest.mark.parametrize(("norm", "poison"), [("layer", np.nan), ("layer", np.inf), ("rms", np.nan)])
+@pytest.mark.parametrize(
+    ("norm", "poison"), [("layer", np.nan), ("layer", np.inf), ("rms", np.nan)]
+)
 def test_nan_stays_in_its_row(implementation, norm, poison, width):
     case = RowCase((9, width), norm, activation="relu")
     inputs = case.draw()
@@ -213,7 +215,9 @@ def test_huge(norm, rows, width):
     counts = np.bincount(np.arange(rows) % 7)[:, None]
     with in_float64():
         wide = jax.tree.map(np.float64, inputs)
-        _, sums = jax.device_get(pull_back(case.formula(), wide, {"y": counts * np.float64(given["y"])}))
+        _, sums = jax.device_get(
+            pull_back(case.formula(), wide, {"y": counts * np.float64(given["y"])})
+        )
     for name in ("scale", "bias"):
         assert_close(grads[name], sums[name], 1e-4)
 

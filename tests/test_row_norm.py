@@ -55,7 +55,9 @@ def test_parameters_of_different_shapes(implementation):
 
 @norms
 @pytest.mark.parametrize(
-    ("shape", "axes"), [((4, 6, 10), (1, 2)), ((4, 6, 10), (0, 1, 2)), ((4, 6, 1, 1), (1,))], ids=str
+    ("shape", "axes"),
+    [((4, 6, 10), (1, 2)), ((4, 6, 10), (0, 1, 2)), ((4, 6, 1, 1), (1,))],
+    ids=str,
 )
 def test_last_axes(implementation, shape, axes, norm):
     check(RowCase(shape, norm, axes=axes), implementation)

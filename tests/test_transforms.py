@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from oracle import Case, assert_close, check
-from row_oracle import check as check_rows
 from row_oracle import EVERYTHING, RowCase, in_float64
+from row_oracle import check as check_rows
 
 CASES = [
     Case((12, 8), activation="relu", residual=True),
@@ -186,7 +186,9 @@ def test_eager(implementation, disable_jit, case):
     with jax.disable_jit(disable_jit):
         actual = jax.value_and_grad(loss_of(case.function(implementation)))(jax.device_put(inputs))
     with in_float64():
-        expected = jax.jit(jax.value_and_grad(loss_of(case.formula())))(jax.tree.map(np.float64, inputs))
+        expected = jax.jit(jax.value_and_grad(loss_of(case.formula())))(
+            jax.tree.map(np.float64, inputs)
+        )
     jax.tree.map(assert_close, actual, jax.device_get(expected))
 
 

@@ -37,7 +37,9 @@ def pool(
     return origin + correction, jnp.where(var < 0, 0, var)
 
 
-def measure(x: jax.Array, axes: tuple[int, ...], mask: jax.Array | None = None, centered: bool = True) -> Moments:
+def measure(
+    x: jax.Array, axes: tuple[int, ...], mask: jax.Array | None = None, centered: bool = True
+) -> Moments:
     """Over `axes`, which stay with size 1. Values that `mask` leaves out may even be NaN.
 
     Unless `centered`, the mean is taken to be 0.

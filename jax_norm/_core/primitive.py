@@ -82,7 +82,9 @@ class Primitive:
             for name, (array, _) in operands.items()
         }
         results = self._bind(folded, call)
-        return [r.reshape(axis.size, x[0], *r.shape[1:]) for r in results.values()], [0] * len(results)
+        return [r.reshape(axis.size, x[0], *r.shape[1:]) for r in results.values()], [0] * len(
+            results
+        )
 
     def _jvp(
         self, arrays: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call

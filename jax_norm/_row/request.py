@@ -87,7 +87,9 @@ def _run_kernels(
 ) -> Arrays:
     collapsed = {name: layout.collapse(name, array) for name, array in inputs.items()}
     dtypes = tuple((n, collapsed[n].dtype if n in collapsed else d) for n, d in options.dtypes)
-    results = stages.row_norm(collapsed, dataclasses.replace(options, dtypes=dtypes), demands_kernel)
+    results = stages.row_norm(
+        collapsed, dataclasses.replace(options, dtypes=dtypes), demands_kernel
+    )
     return {name: array.reshape(inputs["x"].shape) for name, array in results.items()}
 
 
@@ -102,7 +104,8 @@ def _check_array(name: str, value: Any, x: jax.Array, axes: tuple[int, ...]) -> 
         return checks.broadcastable(name, array, x.shape, "x's shape")
     normalized = tuple(x.shape[axis] for axis in axes)
     array = checks.broadcastable(name, array, normalized, "the shape of the normalized axes")
-    return jnp.expand_dims(array, [axis for axis in range(x.ndim) if axis not in axes])
+    sizes = dict(zip(axes, array.shape, strict=True))
+    return array.reshape([sizes.get(axis, 1) for axis in range(x.ndim)])
 
 
 def _check_rates(rate: Any, parallel_rate: Any, has_parallel: bool) -> tuple[float, float]:

@@ -59,7 +59,9 @@ class _Norm:
         )
         own = {name: results[f"d{source}"] for name, source in sources.items()}
         if "row_scale" in wanted:
-            own["row_scale"] = reference.row_scale_gradient(options, **saved, dresidual=own["row_scale"])
+            own["row_scale"] = reference.row_scale_gradient(
+                options, **saved, dresidual=own["row_scale"]
+            )
         return own
 
     def _passes_unchanged(self, branch: str, into: str) -> bool:

@@ -25,7 +25,7 @@ cudaError_t query_device(Device& device) {
   device = {.multiprocessors = read(cudaDevAttrMultiProcessorCount),
             .shared_bytes = read(cudaDevAttrMaxSharedMemoryPerBlockOptin),
             .l2_bytes = read(cudaDevAttrL2CacheSize),
-.has_clusters = read(cudaDevAttrClusterLaunch) != 0};
+            .has_clusters = read(cudaDevAttrClusterLaunch) != 0};
   return error;
 }
 

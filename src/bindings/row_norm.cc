@@ -14,8 +14,8 @@ namespace {
 using row::Array;
 using enum Need;
 
-constexpr const char* kParameterNames[row_norm::kParameters] = {
-    "scale", "bias", "parallel_scale", "parallel_bias", "layer_scale"};
+constexpr const char* kParameterNames[row_norm::kParameters] = {"scale", "bias", "parallel_scale",
+                                                                "parallel_bias", "layer_scale"};
 
 // Reads what both directions have, and sizes the other arrays from x.
 class Reader {
@@ -131,7 +131,8 @@ ffi::Error backward(Call& call, cudaStream_t stream) {
   args.dbranches[1] = read.output("dparallel_x");
   args.dresidual = read.output("dresidual");
   for (int i = 0; i < row_norm::kParameters; ++i) {
-    args.dparameters[i] = read.per_column(std::string("d") + kParameterNames[i], /*is_result=*/true);
+    args.dparameters[i] =
+        read.per_column(std::string("d") + kParameterNames[i], /*is_result=*/true);
   }
   const bool needs_branches = args.dparameters[row_norm::kLayerScale].data;
   args.branches[0] = read.input("branch", needs_branches ? kRequired : kOptional);

@@ -44,9 +44,10 @@ __device__ void copy_async(SharedAddress to, const void* from, int bytes = kByte
   if constexpr (kBytes == 16) {
     // The mask changes no address. It stops ptxas 13.0 from folding a uniform register into this
     // one, which together with a cache hint makes an illegal instruction.
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to & ~15u),
-                 "l"(from), "r"(bytes), "l"(policy)
-                 : "memory");
+    asm volatile(
+        "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to & ~15u),
+        "l"(from), "r"(bytes), "l"(policy)
+        : "memory");
   } else {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes),
                  "r"(bytes)

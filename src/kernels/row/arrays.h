@@ -27,9 +27,10 @@ struct PerRow {
 class Slots {
  public:
   Slots(const Shape& shape, bool backward, bool has_rare_fusion)
-      : problem_{.shape = shape,
-                 .variant = {shape.width % 8 == 0 ? 8 : 4, shape.width % 4 == 0 && !has_rare_fusion},
-                 .backward = backward} {}
+      : problem_{
+            .shape = shape,
+            .variant = {shape.width % 8 == 0 ? 8 : 4, shape.width % 4 == 0 && !has_rare_fusion},
+            .backward = backward} {}
 
   void output(const Array& array) {
     if (array.data && array.dtype == DType::kF32) problem_.variant.pack = 4;

@@ -15,7 +15,8 @@ template <class Reducer>
 __global__ void merge_rows_kernel(const PartPartial* partials, float2* totals, int64_t rows,
                                   int parts, float width) {
   constexpr int kWarps = kMergeThreads / 32;
-  for (int64_t row = blockIdx.x * kWarps + threadIdx.x / 32; row < rows; row += gridDim.x * kWarps) {
+  for (int64_t row = blockIdx.x * kWarps + threadIdx.x / 32; row < rows;
+       row += gridDim.x * kWarps) {
     const float2 total = merge_parts<Reducer>(partials + row * parts, parts, 32, width);
     if (threadIdx.x % 32 == 0) totals[row] = total;
   }
@@ -78,7 +79,8 @@ cudaError_t merge_columns(const Plan& plan, const ColumnMerge& merge, cudaStream
   // Few columns go to narrow blocks, a 32-byte sector wide, so that more multiprocessors help.
   const unsigned tile = columns * plan.shape.samples * merge.count >= 4096 ? 32 : 8;
   const unsigned layers = std::clamp(std::bit_ceil<unsigned>(ceil_div(depth, 8)), 4u, 1024 / tile);
-  const dim3 grid(ceil_div(columns, tile), merge.count, std::min<int64_t>(plan.shape.samples, 65535));
+  const dim3 grid(ceil_div(columns, tile), merge.count,
+                  std::min<int64_t>(plan.shape.samples, 65535));
   merge_columns_kernel<<<grid, dim3(tile, layers), 0, stream>>>(merge, plan.shape.samples, depth,
                                                                 columns);
   return cudaGetLastError();

@@ -56,7 +56,8 @@ std::optional<Plan> make_plan(const Problem& problem, const Device& device,
     if (plan) resident = resident_blocks(problem, device, *plan) * device.multiprocessors;
   }
   if (!plan) return plan;
-  const int64_t most = std::min(ceil_div(rows, choice.teams), problem.sums ? max_chunks(shape) : rows);
+  const int64_t most =
+      std::min(ceil_div(rows, choice.teams), problem.sums ? max_chunks(shape) : rows);
   choice.chunks = std::clamp<int64_t>(resident / plan->blocks(), 1, most);
   return lay_out(problem, device, choice);
 }

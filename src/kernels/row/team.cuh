@@ -142,7 +142,8 @@ class Team {
         asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(threadIdx.x));
         return address;
       };
-      const SharedAddress slot = place_.shared + (set * kMaxCluster + place_.part) * sizeof(partial);
+      const SharedAddress slot =
+          place_.shared + (set * kMaxCluster + place_.part) * sizeof(partial);
       asm volatile(
           "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
           "[%0], {%1, %2, %3, %4}, [%5];" ::"r"(in_peer(slot)),

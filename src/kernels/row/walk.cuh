@@ -74,7 +74,8 @@ struct Row {
 
   // Elements that are not valid() may have any value.
   __device__ void read(const Array& array, Values& values) const {
-    with_type<kMayBeFloat>(array.dtype, [&]<class T>(T) { read_units<T>(stage + array.slot, values); });
+    with_type<kMayBeFloat>(array.dtype,
+                           [&]<class T>(T) { read_units<T>(stage + array.slot, values); });
   }
 
   __device__ uint2 read_words(const PerRow& values) const {

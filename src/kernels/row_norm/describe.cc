@@ -21,7 +21,8 @@ row::Problem describe(ForwardArgs& args) {
   args.joins = args.branches[1].data || args.residual.data || has_scaled_branches(args) ||
                args.sum.data || args.sum.dtype != args.branches[0].dtype;
   for (int set = 0; set < 2; ++set) {
-    if (!args.y[set].data) args.parameters[kScale + 2 * set] = args.parameters[kBias + 2 * set] = {};
+    if (!args.y[set].data)
+      args.parameters[kScale + 2 * set] = args.parameters[kBias + 2 * set] = {};
   }
 
   row::Slots slots(args.shape, /*backward=*/false, args != args.without_rare_fusions());
@@ -59,7 +60,8 @@ row::Problem describe(BackwardArgs& args) {
     slots.output(output);
   }
   slots.input(args.stats);
-  for (int i = kParameters - 1; i >= 0; --i) slots.sum(args.dparameters[i], i < row::kSumsInRegisters);
+  for (int i = kParameters - 1; i >= 0; --i)
+    slots.sum(args.dparameters[i], i < row::kSumsInRegisters);
   return finish(slots, args);
 }
 

@@ -39,7 +39,8 @@ __device__ Flags kept_in_row(const Common& args, int branch, const row::Row<K>& 
     const int column = row.share.first + k * row.share.stride;
     Flags near = kept_in_group(column >> 3, branch, seed, threshold);
     if constexpr (V < 8) {
-      if (Share::kMayBeRagged && (column & 7) + V > 8) near |= kept_in_group((column >> 3) + 1, branch, seed, threshold) << 8;
+      if (Share::kMayBeRagged && (column & 7) + V > 8)
+        near |= kept_in_group((column >> 3) + 1, branch, seed, threshold) << 8;
       near >>= column & 7;
     }
     kept |= (near & Share::kWholePack) << k * V;

@@ -67,7 +67,7 @@ struct ForwardArgs : Common {
 };
 
 struct BackwardArgs : Common {
-  Array x;            // What forward normalized.
+  Array x;  // What forward normalized.
   Array dy[2], dsum;
   Array dbranches[2], dresidual;
   Array dparameters[kParameters];
