@@ -1,4 +1,4 @@
-"""The mask depends on the key alone: not on the platform, the dtype, the sharding or the mapping."""
+"""The mask depends on the key alone: not on the platform, dtype, sharding or mapping."""
 
 import jax
 import jax.numpy as jnp

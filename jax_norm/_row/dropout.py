@@ -7,6 +7,7 @@ stays if its bits reach `threshold(rate)`. The kernels do the same in row_norm/d
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +29,7 @@ def gain(rate: float) -> float:
 def _philox(counter: _Words) -> _Words:
     first, second = np.uint32(0xD2511F53), np.uint32(0xCD9E8D57)
 
-    def step(words: _Words, index: jax.Array) -> tuple[_Words, None]:
+    def step(words: _Words, index: Any) -> tuple[_Words, None]:
         a, b, c, d = words
         return (
             _high_word(c, second) ^ b ^ index * _GOLDEN,
@@ -47,7 +48,7 @@ def _philox(counter: _Words) -> _Words:
 
 def _high_word(a: jax.Array, b: np.uint32) -> jax.Array:
     """Of the 64-bit product. `lax.mulhi` does not compile under pmap in jax 0.11."""
-    (a_high, a_low), (b_high, b_low) = ((word >> 16, word & 0xFFFF) for word in (a, b))
+    a_high, a_low, b_high, b_low = a >> 16, a & 0xFFFF, b >> 16, b & 0xFFFF
     middle = a_high * b_low + (a_low * b_low >> 16)
     return a_high * b_high + (middle >> 16) + (a_low * b_high + (middle & 0xFFFF) >> 16)
 

@@ -113,7 +113,7 @@ def _round(x: jax.Array, dtype: np.dtype) -> jax.Array:
     return jax.lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, bits).astype(dtype).astype(x.dtype)
 
 
-_round.defjvp(lambda dtype, primals, tangents: (_round(*primals, dtype), *tangents))
+_round.defjvp(lambda dtype, primals, tangents: (_round(primals[0], dtype), tangents[0]))
 
 
 def _scaled(array: jax.Array, arrays: Arrays, *factors: str) -> jax.Array:

@@ -19,13 +19,15 @@ __device__ void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// The same for a count up to 4 that is known only at run time.
+// The same for a count up to 3 that is known only at run time. Predicates are cheaper than
+// branches.
 __device__ inline void await_copies_but(int pending) {
-  if (pending >= 4) return await_copies<4>();
-  if (pending == 3) return await_copies<3>();
-  if (pending == 2) return await_copies<2>();
-  if (pending == 1) return await_copies<1>();
-  await_copies<0>();
+  asm volatile(
+      "{ .reg .pred p; cp.async.wait_group 3;"
+      "setp.lt.s32 p, %0, 3; @p cp.async.wait_group 2;"
+      "setp.lt.s32 p, %0, 2; @p cp.async.wait_group 1;"
+      "setp.lt.s32 p, %0, 1; @p cp.async.wait_group 0; }" ::"r"(pending)
+      : "memory");
 }
 
 // An address in shared memory. With pointers, the compiler rederives the base at every use.
@@ -37,10 +39,17 @@ __device__ inline SharedAddress address_of(const void* shared) {
   return address;
 }
 
-// Reads only the first `bytes`, and fills up with zeros. The policy applies to 16-byte copies.
+// Reads only the first `bytes`, which may be none, and fills up with zeros. It goes through L1.
 template <int kBytes>
-__device__ void copy_async(SharedAddress to, const void* from, int bytes = kBytes,
-                           CachePolicy policy = 0) {
+__device__ void copy_async(SharedAddress to, const void* from, int bytes = kBytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes),
+               "r"(bytes)
+               : "memory");
+}
+
+// The same for data that only this thread reads. Only a 16-byte copy can pass L1 by.
+template <int kBytes>
+__device__ void copy_async(SharedAddress to, const void* from, int bytes, CachePolicy policy) {
   if constexpr (kBytes == 16) {
     // The mask changes no address. It stops ptxas 13.0 from folding a uniform register into this
     // one, which together with a cache hint makes an illegal instruction.
@@ -49,9 +58,7 @@ __device__ void copy_async(SharedAddress to, const void* from, int bytes = kByte
         "l"(from), "r"(bytes), "l"(policy)
         : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes),
-                 "r"(bytes)
-                 : "memory");
+    copy_async<kBytes>(to, from, bytes);
   }
 }
 

@@ -1,6 +1,7 @@
 // What a block keeps for each of its columns: parameters, and the sums for their gradients.
 #pragma once
 
+#include "kernels/parts/reduce.cuh"
 #include "kernels/row/walk.cuh"
 
 namespace jax_norm::row {
@@ -16,18 +17,20 @@ class Tables {
         first_(place.shared + kExchangeBytes + place.thread / 32 * kFloatUnits * kUnitStride +
                place.thread % 32 * kUnitBytes) {}
 
-  // Copies start here, ahead of the first rows', and need no registers while they are on their way.
+  // Copies start here, ahead of the first rows'. They go through L1: all blocks want the same few
+  // lines, and would queue for them in L2.
   __device__ void fetch(const Array& parameter) const {
     if (!parameter.data || place_.team != 0 || is_ragged()) return;
     with_type(parameter.dtype, [&]<class T>(T) {
       const T* from = static_cast<const T*>(parameter.data) + start() + share_.first;
-      share_.fetch(table(parameter), from, share_.valid, later_use());
+      share_.fetch(table(parameter), from, share_.valid);
     });
   }
 
   // Once those have arrived. A block barrier must follow.
   __device__ void convert(const Array& parameter, float offset) const {
     if (!parameter.data || place_.team != 0) return;
+    if (parameter.dtype == DType::kF32 && offset == 0.0f && !is_ragged()) return;
     Values values;
     with_type(parameter.dtype, [&]<class T>(T) {
       if (!is_ragged()) return read_units<T>(table(parameter), values);
@@ -47,11 +50,16 @@ class Tables {
     each_element([&](int i) { values[i] *= factors[i]; });
   }
 
-  __device__ void add(const Array& parameter, Values& values) const {
-    if (!parameter.data) return;
-    Values terms;
-    read_units<float>(table(parameter), terms);
-    each_element([&](int i) { values[i] += terms[i]; });
+  __device__ void apply(const Array& scale, const Array& bias, Values& values) const {
+    if (!bias.data) return multiply(scale, values);
+#pragma unroll
+    for (int i = 0; i < kElements; i += 4) {
+      const int skip = i / 4 * kUnitStride;
+      const float4 a = scale.data ? read_unit(table(scale) + skip) : float4{1, 1, 1, 1};
+      const float4 b = read_unit(table(bias) + skip);
+      values[i] = fmaf(values[i], a.x, b.x), values[i + 1] = fmaf(values[i + 1], a.y, b.y);
+      values[i + 2] = fmaf(values[i + 2], a.z, b.z), values[i + 3] = fmaf(values[i + 3], a.w, b.w);
+    }
   }
 
  private:
@@ -91,7 +99,19 @@ class ColumnSums {
     set(gradient, sums);
   }
 
-  // After a block barrier: adds up the teams, and writes this block's row of the
+  // Adds up the teams within each warp, where a warp has several.
+  __device__ void fold(const Array& gradient) const {
+    if (!gradient.data || !has_folds()) return;
+    Values sums;
+    read_units<float>(place_.own + skip(gradient), sums);
+#pragma unroll 1
+    for (int distance = plan_.team_threads; distance < 32; distance *= 2) {
+      each_element([&](int i) { sums[i] += __shfl_xor_sync(kWholeWarp, sums[i], distance); });
+    }
+    set(gradient, sums);
+  }
+
+  // After that and a block barrier: adds up the rest, and writes this block's row of the
   // (samples, chunks, strands, width) partials.
   __device__ void write(const Array& gradient) const {
     if (!gradient.data) return;
@@ -103,11 +123,10 @@ class ColumnSums {
     for (int unit = place_.team; unit < kFloatUnits; unit += plan_.teams) {
       float sums[4] = {};
 #pragma unroll 4
-      for (int thread = place_.thread; thread < blockDim.x; thread += plan_.team_threads) {
-        float4 own;
-        asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
-                     : "=f"(own.x), "=f"(own.y), "=f"(own.z), "=f"(own.w)
-                     : "r"(place_.unit_of(plan_, thread) + skip(gradient) + unit * kUnitStride));
+      for (int thread = place_.thread; thread < blockDim.x;
+           thread += has_folds() ? 32 : plan_.team_threads) {
+        const float4 own =
+            read_unit(place_.unit_of(plan_, thread) + skip(gradient) + unit * kUnitStride);
         sums[0] += own.x, sums[1] += own.y, sums[2] += own.z, sums[3] += own.w;
       }
       const int column = Share<K>(plan_, place_.part, place_.thread, place_.phase).column(4 * unit);
@@ -126,6 +145,8 @@ class ColumnSums {
   }
 
  private:
+  __device__ bool has_folds() const { return plan_.groups == 1 && plan_.lanes < 32; }
+
   __device__ static int skip(const Array& gradient) {
     return gradient.slot * kFloatUnits * kUnitStride;
   }

@@ -28,7 +28,7 @@ cudaError_t launch_streamed(Kernel kernel, Args reduce, Args apply, bool are_mom
   reduce.pass = {Stage::kReduce, partials};
   apply.pass = {Stage::kApply, nullptr, {totals, 2, launch.plan.stage_bytes - kUnitStride}};
   Launch back = launch;
-  back.plan.reversed = !launch.plan.reversed;
+  back.plan = launch.plan.reverse();
 
   cudaError_t error = launch_once(kernel, reduce, launch);
   if (!error) error = merge_rows(launch.plan, are_moments, partials, totals, launch.stream);

@@ -1,8 +1,10 @@
 #include <algorithm>
 #include <bit>
 
+#include "kernels/parts/pack.cuh"
+#include "kernels/parts/reduce.cuh"
+#include "kernels/row/launch.h"
 #include "kernels/row/merge.h"
-#include "kernels/row/team.cuh"
 
 namespace jax_norm::row {
 namespace {
@@ -17,8 +19,14 @@ __global__ void merge_rows_kernel(const PartPartial* partials, float2* totals, i
   constexpr int kWarps = kMergeThreads / 32;
   for (int64_t row = blockIdx.x * kWarps + threadIdx.x / 32; row < rows;
        row += gridDim.x * kWarps) {
-    const float2 total = merge_parts<Reducer>(partials + row * parts, parts, 32, width);
-    if (threadIdx.x % 32 == 0) totals[row] = total;
+    const PartPartial* own = partials + row * parts;
+    const float origin = own[0].x;
+    float2 sum = {};
+    for (int part = threadIdx.x % 32; part < parts; part += 32) {
+      sum += Reducer::to_sum({own[part].x, own[part].y}, own[part].z, origin);
+    }
+    sum = sum_warp_rows(sum, 1);
+    if (threadIdx.x % 32 == 0) totals[row] = Reducer::from_sum(sum, width, origin);
   }
 }
 

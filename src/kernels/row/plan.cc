@@ -31,7 +31,21 @@ void lay_out_shared_memory(Plan& plan, const Problem& problem) {
   plan.shared_bytes = plan.warps_start + plan.threads() / 32 * plan.warp_bytes;
 }
 
+void set_step(Plan& plan, int64_t step) {
+  plan.step = step;
+  plan.offset_step = step * plan.shape.width;
+  plan.ring_step = plan.depth * plan.step;
+  plan.ring_offset_step = plan.depth * plan.offset_step;
+}
+
 }  // namespace
+
+Plan Plan::reverse() const {
+  Plan back = *this;
+  back.reversed = !reversed;
+  set_step(back, -step);
+  return back;
+}
 
 int64_t threads_for(const Problem& problem) {
   return ceil_div(columns_with_phase(problem.shape.width), kElements);
@@ -84,7 +98,7 @@ std::optional<Plan> lay_out(const Problem& problem, const Device& device, Choice
   const int64_t iterations = ceil_div(rows, int64_t{choice.chunks} * choice.teams);
   plan.iterations = iterations;
   plan.chunk_rows = choice.teams * (choice.interleaved ? 1 : iterations);
-  plan.stride_rows = int64_t{choice.teams} * (choice.interleaved ? choice.chunks : 1);
+  set_step(plan, strands * choice.teams * (choice.interleaved ? choice.chunks : 1));
   lay_out_shared_memory(plan, problem);
 
   const bool fits = iterations < INT_MAX - kMaxDepth && plan.threads() <= kMaxThreads &&

@@ -23,14 +23,14 @@ namespace jax_norm::row {
 constexpr int kElements = 16;
 constexpr int kMaxThreads = 512;  // Leaves a backward kernel 128 registers.
 constexpr int kMaxCluster = 8;    // The most that every chip with clusters allows.
-constexpr int kMaxDepth = 4;
+constexpr int kMaxDepth = 3;
 constexpr int kMinPartThreads = 64;  // Bounds the workspace. Any fusion fits on any chip at that.
 
 // The threads of a warp have each unit side by side.
 constexpr int kUnitBytes = 16;
 constexpr int kUnitStride = 32 * kUnitBytes;
 constexpr int kFloatUnits = kElements * 4 / kUnitBytes;
-constexpr int kExchangeBytes = 1536;  // At the start of shared memory, for team.cuh.
+constexpr int kExchangeBytes = 2560;  // At the start of shared memory, for team.cuh.
 
 constexpr int kSumsInRegisters = 2;
 
@@ -72,7 +72,6 @@ struct Choice {
   bool clustered;
   int chunks;  // Of a strand.
   bool interleaved;
-  bool reversed;
 };
 
 enum class Stage {
@@ -89,14 +88,19 @@ struct Plan : Choice {
   int group_span;  // The power of two that holds `groups`.
   int strands;     // Of a sample.
   Divisor by_team_threads, by_parts, by_strands, by_chunks, by_heads;
-  int iterations;       // Rows that a team takes, at most.
-  int64_t chunk_rows;   // Within a strand, from one chunk's first row to the next one's,
-  int64_t stride_rows;  // and from a team's row to its next.
+  int iterations;             // Rows that a team takes, at most.
+  int64_t chunk_rows;         // Within a strand, from one chunk's first row to the next one's.
+  int64_t step, offset_step;  // From a team's row to its next, in x's rows and in elements,
+  int64_t ring_step, ring_offset_step;  // and to the one that is `depth` further.
+  bool reversed;
   float inverse_width;
 
   // After the exchange come the tables. Then each warp has its shared sums and its ring.
   int table_bytes, warps_start, warp_bytes, ring_start, stage_bytes;
   int shared_bytes;
+
+  // Blocks and rows in the opposite order.
+  Plan reverse() const;
 
   int threads() const { return teams * team_threads; }
   int64_t blocks() const { return shape.samples * strands * chunks * parts; }

@@ -27,10 +27,6 @@ __device__ __forceinline__ float sum_of(Term term) {
   return sums[0] + sums[1];
 }
 
-__device__ inline void keep_only(Flags flags, Values& values) {
-  if (flags != kAll) each_element([&](int i) { values[i] = flags >> i & 1 ? values[i] : 0.0f; });
-}
-
 template <class T>
 __device__ void read_units(SharedAddress from, Values& values) {
   uint32_t words[kElements * sizeof(T) / 4];
@@ -43,12 +39,24 @@ __device__ void read_units(SharedAddress from, Values& values) {
   widen<T>(words, values);
 }
 
+__device__ inline float4 read_unit(SharedAddress from) {
+  float4 unit;
+  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(unit.x), "=f"(unit.y), "=f"(unit.z), "=f"(unit.w)
+               : "r"(from));
+  return unit;
+}
+
+__device__ inline void write_unit(SharedAddress to, float4 unit) {
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(to), "f"(unit.x), "f"(unit.y),
+               "f"(unit.z), "f"(unit.w)
+               : "memory");
+}
+
 __device__ inline void write_units(SharedAddress to, const Values& values) {
 #pragma unroll
   for (int i = 0; i < kElements; i += 4) {
-    asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(to + i / 4 * kUnitStride),
-                 "f"(values[i]), "f"(values[i + 1]), "f"(values[i + 2]), "f"(values[i + 3])
-                 : "memory");
+    write_unit(to + i / 4 * kUnitStride, {values[i], values[i + 1], values[i + 2], values[i + 3]});
   }
 }
 
@@ -80,21 +88,30 @@ struct Share {
 
   __device__ static Flags of_pack(Flags flags, int k) { return flags >> k * V & kWholePack; }
 
-  // Starts copying the packs that have an element in `flags`. `from` is the first element.
-  template <class T>
-  __device__ void fetch(SharedAddress to, const T* from, Flags flags, CachePolicy policy) const {
+  // Zeroes the elements of the row before. Those past the row's end arrive as zeros.
+  __device__ void clear_foreign(Values& values) const {
+    if constexpr (kMayBeRagged) {
+#pragma unroll
+      for (int i = 0; i < V - 1; ++i) values[i] = first + i < 0 ? 0.0f : values[i];
+    }
+  }
+
+  // Starts copying up to the last element in `flags`, and zeros after it. `from` is the first
+  // element. The policy is optional.
+  template <class T, class... Policy>
+  __device__ void fetch(SharedAddress to, const T* from, Flags flags, Policy... policy) const {
     constexpr int kPackBytes = V * sizeof(T), kCopyBytes = kPackBytes < 16 ? kPackBytes : 16;
 #pragma unroll
     for (int k = 0; k < kPacks; ++k) {
       const Flags present = of_pack(flags, k);
-      if (present == 0) continue;
       // Reading stops at the row's end, which may be the array's.
-      const int bytes = kMayBeRagged ? (32 - __clz(present)) * sizeof(T) : kCopyBytes;
+      const int bytes =
+          kMayBeRagged ? (32 - __clz(present)) * sizeof(T) : (present != 0 ? kCopyBytes : 0);
 #pragma unroll
       for (int done = 0; done < kPackBytes; done += kCopyBytes) {
         const int place = k * kPackBytes + done;
         copy_async<kCopyBytes>(to + place / kUnitBytes * kUnitStride + place % kUnitBytes,
-                               from + k * stride + done / sizeof(T), bytes, policy);
+                               from + k * stride + done / sizeof(T), bytes, policy...);
       }
     }
   }

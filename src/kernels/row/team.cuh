@@ -12,38 +12,48 @@ namespace jax_norm::row {
 // Over each aligned run of `lanes`, a power of two.
 template <int N>
 __device__ void sum_lanes(float (&sums)[N], int lanes) {
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    if (distance >= lanes) break;
+  const auto step = [&](int distance) {
 #pragma unroll
     for (int i = 0; i < N; ++i) sums[i] += __shfl_xor_sync(kWholeWarp, sums[i], distance);
+  };
+  if (lanes >= 8) {
+    step(1), step(2), step(4);
+    if (lanes >= 16) step(8);
+    if (lanes == 32) step(16);
+  } else {
+    if (lanes >= 2) step(1);
+    if (lanes == 4) step(2);
   }
 }
 
-// Merges a row's partials on each aligned run of `lanes`.
+// Merges the partials of `count` values on each aligned run of `lanes`, which has `total` values.
 template <class Reducer>
-__device__ float2 merge_parts(const PartPartial* partials, int parts, int lanes, float width) {
-  const float origin = partials[0].x;
-  float2 sum = {};
-#pragma unroll 1
-  for (int part = threadIdx.x & (lanes - 1); part < parts; part += lanes) {
-    const PartPartial partial = partials[part];
-    sum += Reducer::to_sum({partial.x, partial.y}, partial.z, origin);
-  }
+__device__ float2 merge_lanes(float2 partial, float count, int lanes, float total) {
+  float origin = 0.0f;
+  if (std::is_same_v<Reducer, Moments>) origin = __shfl_sync(kWholeWarp, partial.x, 0, lanes);
+  const float2 sum = Reducer::to_sum(partial, count, origin);
   float sums[2] = {sum.x, sum.y};
   sum_lanes(sums, lanes);
-  return Reducer::from_sum({sums[0], sums[1]}, width, origin);
+  return Reducer::from_sum({sums[0], sums[1]}, total, origin);
 }
+
+// For RMS norm, whose partials have nothing in x: the compiler drops those shuffles.
+struct SumOfY {
+  __device__ static float2 to_sum(float2 partial, float, float) { return partial; }
+  __device__ static float2 from_sum(float2 sum, float, float) { return {0.0f, sum.y}; }
+};
 
 // Every thread of a block makes the same calls. Exchanges alternate between two sets of slots, so
 // that each needs one barrier.
 class Team {
  public:
-  __device__ Team(const Plan& plan, const Place& place) : plan_(plan), place_(place) {
+  __device__ Team(const Plan& plan, const Place& place, Flags valid) : plan_(plan), place_(place) {
     const int span = plan.team_threads * kElements;
     const int start = place.part * span - place.phase;
-    columns = max(min(start + span, static_cast<int>(plan.shape.width)) - max(start, 0), 0);
-    inverse_columns = plan.parts == 1 ? plan.inverse_width : 1.0f / fmaxf(columns, 1.0f);
+    part_columns_ = max(min(start + span, static_cast<int>(plan.shape.width)) - max(start, 0), 0);
+    float columns[1] = {own_columns = __popc(valid)};
+    sum_lanes(columns, plan.lanes);
+    group_columns_ = columns[0];
 #if __CUDA_ARCH__ >= 900
     if (!plan.clustered) return;
     if (threadIdx.x < 2) {
@@ -72,21 +82,23 @@ class Team {
 #endif
   }
 
-  // Over this block's part of the row.
-  template <int N>
-  __device__ void sum(float (&sums)[N]) {
-    sum_lanes(sums, plan_.lanes);
-    if (plan_.groups == 1) return;
-    float (*slots)[2] = exchange().groups[sums_made_++ & 1] + place_.team * plan_.groups;
+  // Merges the threads' partials, over this block's part of the row.
+  template <class Reducer>
+  __device__ float2 merge(float2 own) {
+    own = merge_lanes<Reducer>(own, own_columns, plan_.lanes, group_columns_);
+    if (plan_.groups == 1) return own;
+    const SharedAddress slots = place_.shared + offsetof(Exchange, groups) + group_set_ +
+                                place_.team * plan_.groups * sizeof(PartPartial);
+    group_set_ ^= sizeof(Exchange::groups[0]);
     if ((place_.thread & (plan_.lanes - 1)) == 0) {
-#pragma unroll
-      for (int i = 0; i < N; ++i) slots[place_.thread >> (31 - __clz(plan_.lanes))][i] = sums[i];
+      const int own_group = place_.thread >> (31 - __clz(plan_.lanes));
+      write_unit(slots + own_group * sizeof(PartPartial), {own.x, own.y, group_columns_, 0.0f});
     }
     __syncthreads();
     const int group = threadIdx.x & (plan_.group_span - 1);
-#pragma unroll
-    for (int i = 0; i < N; ++i) sums[i] = group < plan_.groups ? slots[group][i] : 0.0f;
-    sum_lanes(sums, plan_.group_span);
+    PartPartial other = {};
+    if (group < plan_.groups) other = read_unit(slots + group * sizeof(PartPartial));
+    return merge_lanes<Reducer>({other.x, other.y}, other.z, plan_.group_span, part_columns_);
   }
 
   // The whole row's totals, given a function for this part's. In Stage::kReduce there are none yet.
@@ -95,30 +107,29 @@ class Team {
     if (pass.stage == Stage::kApply) return row.read_floats(pass.totals);
     const float2 own = measure();
     if (plan_.parts == 1) return own;
-    const PartPartial partial = {own.x, own.y, columns, 0.0f};
+    const PartPartial partial = {own.x, own.y, part_columns_, 0.0f};
     if (pass.stage == Stage::kReduce) {
       if (row.exists && place_.thread == 0) {
         pass.partials[row.index * plan_.parts + place_.part] = partial;
       }
       return own;
     }
-    return merge_parts<Reducer>(gather(partial), plan_.parts, kMaxCluster, plan_.shape.width);
+    const SharedAddress slots = gather(partial);
+    const int part = threadIdx.x % kMaxCluster;
+    PartPartial other = {};
+    if (part < plan_.parts) other = read_unit(slots + part * sizeof(PartPartial));
+    return merge_lanes<Reducer>({other.x, other.y}, other.z, kMaxCluster, plan_.shape.width);
   }
 
-  float columns, inverse_columns;  // Of this part.
+  float own_columns;
 
  private:
   struct Exchange {
     PartPartial parts[2][kMaxCluster];
-    float groups[2][kMaxThreads / 8][2];
+    PartPartial groups[2][kMaxThreads / 8];
     uint64_t barriers[2];
   };
   static_assert(sizeof(Exchange) <= kExchangeBytes);
-
-  __device__ static Exchange& exchange() {
-    extern __shared__ uint4 memory[];
-    return *reinterpret_cast<Exchange*>(memory);
-  }
 
   __device__ SharedAddress barrier(int set) const {
     return place_.shared + offsetof(Exchange, barriers) + set * sizeof(uint64_t);
@@ -128,8 +139,8 @@ class Team {
   // barrier would also wait for each thread's earlier stores to global memory.
   //
   // A set is free again two rows later: its writer has by then had the row between from every
-  // block, and a block sends that after a sum(), which all of its threads reach after reading.
-  __device__ const PartPartial* gather(PartPartial partial) {
+  // block, and a block sends that after a merge(), which all of its threads reach after reading.
+  __device__ SharedAddress gather(PartPartial partial) {
     const int set = rows_gathered_ & 1;
 #if __CUDA_ARCH__ >= 900
     if (threadIdx.x == 0) {
@@ -160,12 +171,13 @@ class Team {
     }
 #endif
     ++rows_gathered_;
-    return exchange().parts[set];
+    return place_.shared + set * sizeof(Exchange::parts[0]);
   }
 
   const Plan& plan_;
   const Place& place_;
-  unsigned sums_made_ = 0, rows_gathered_ = 0;
+  float group_columns_, part_columns_;
+  unsigned group_set_ = 0, rows_gathered_ = 0;
 };
 
 }  // namespace jax_norm::row

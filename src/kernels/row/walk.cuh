@@ -58,7 +58,7 @@ struct Row {
   __device__ void fetch(const Array& array, CachePolicy policy) const {
     if (!array.data) return;
     with_type<kMayBeFloat>(array.dtype, [&]<class T>(T) {
-      share.fetch(stage + array.slot, static_cast<T*>(array.data) + offset, share.valid, policy);
+      share.fetch(stage + array.slot, static_cast<T*>(array.data) + offset, valid(), policy);
     });
   }
 
@@ -66,16 +66,17 @@ struct Row {
     if (!values.data) return;
     const auto* words = static_cast<const uint32_t*>(values.data);
     if (values.words == 1) {
-      copy_async<4>(stage + values.slot, words + index);
+      copy_async<4>(stage + values.slot, words + index, exists ? 4 : 0);
     } else {
-      copy_async<8>(stage + values.slot, words + 2 * index);
+      copy_async<8>(stage + values.slot, words + 2 * index, exists ? 8 : 0);
     }
   }
 
-  // Elements that are not valid() may have any value.
+  // Elements that are not valid() are 0.
   __device__ void read(const Array& array, Values& values) const {
     with_type<kMayBeFloat>(array.dtype,
                            [&]<class T>(T) { read_units<T>(stage + array.slot, values); });
+    share.clear_foreign(values);
   }
 
   __device__ uint2 read_words(const PerRow& values) const {
@@ -104,38 +105,37 @@ struct Row {
 template <Variant K, class Fetch, class Prepare, class Work>
 __device__ __forceinline__ void walk(const Plan& plan, const Place& place, const Share<K>& share,
                                      Fetch fetch, Prepare prepare, Work work) {
-  const int64_t first = (place.chunk * plan.chunk_rows + place.team) * plan.strands;
-  const int64_t room = plan.shape.rows * plan.shape.heads - place.strand - first;
-  int64_t step = plan.stride_rows * plan.strands;
-  const int count = room > 0 ? min(int64_t{plan.iterations}, (room + step - 1) / step) : 0;
-  int64_t index = place.first_in_strand + first;
-  if (plan.reversed) {
-    index += (count - 1) * step;
-    step = -step;
-  }
+  const int64_t end = (place.sample + int64_t{1}) * plan.shape.rows * plan.shape.heads;
+  int64_t index =
+      place.first_in_strand + (place.chunk * plan.chunk_rows + place.team) * plan.strands;
+  if (plan.reversed) index -= (plan.iterations - 1) * plan.step;
+  int64_t offset = index * plan.shape.width + share.first;
 
   const int ahead = plan.depth - 1;
   const SharedAddress ring = place.own + plan.ring_start;
   const SharedAddress ring_last = ring + ahead * plan.stage_bytes;
-  const auto row_at = [&](int64_t at, bool exists, SharedAddress stage) {
-    return Row<K>{share, at, at * plan.shape.width + share.first, exists, stage};
-  };
-  commit_copies();
   SharedAddress filling = ring;
-#pragma unroll 1
-  for (int i = -ahead; i < plan.iterations; ++i) {
-    if (i + ahead < count) fetch(row_at(index, true, filling));
+  int unfetched = plan.iterations;
+  const auto fetch_next = [&] {
+    if (unfetched-- > 0) fetch(Row<K>{share, index, offset, index < end, filling});
     commit_copies();
     filling = filling == ring_last ? ring : filling + plan.stage_bytes;
-    if (i == 0) {
-      await_copies_but(plan.depth);
-      prepare();
-    }
-    if (i >= 0) {
-      await_copies_but(ahead);
-      work(row_at(index - ahead * step, i < count, filling));
-    }
-    index += step;
+    index += plan.step;
+    offset += plan.offset_step;
+  };
+
+  commit_copies();
+#pragma unroll 1
+  for (int i = 0; i < plan.depth; ++i) fetch_next();
+  await_copies_but(plan.depth);
+  prepare();
+#pragma unroll 1
+  while (true) {
+    await_copies_but(ahead);
+    const int64_t oldest = index - plan.ring_step;
+    work(Row<K>{share, oldest, offset - plan.ring_offset_step, oldest < end, filling});
+    if (unfetched + ahead <= 0) break;
+    fetch_next();
   }
 }
 

@@ -5,9 +5,9 @@
 // where RMS norm has no mean(g).
 #include "kernels/parts/activation.cuh"
 #include "kernels/row/columns.cuh"
-#include "kernels/row/launch.cuh"
 #include "kernels/row/team.cuh"
 #include "kernels/row_norm/dropout.cuh"
+#include "kernels/row_norm/forms.cuh"
 
 namespace jax_norm::row_norm {
 namespace {
@@ -25,13 +25,18 @@ template <Variant K>
 __device__ void read_gradient(const BackwardArgs& args, int set, const Tables<K>& tables,
                               const Row<K>& row, const Values& normalized, Values& gradient) {
   row.read(args.dy[set], gradient);
-  keep_only(row.valid(), gradient);
   if (args.activation == Activation::kNone) return;
   Values z;
   each_element([&](int i) { z[i] = normalized[i]; });
-  tables.multiply(args.parameters[kScale + 2 * set], z);
-  tables.add(args.parameters[kBias + 2 * set], z);
+  tables.apply(args.parameters[kScale + 2 * set], args.parameters[kBias + 2 * set], z);
   through_activation(args.activation, z, gradient);
+}
+
+// The sums of g and of g * n, over this block's part of a row.
+__device__ float2 measure(bool centered, Team& team, const Values& g, const Values& n) {
+  const float products = sum_of([&](int i) { return g[i] * n[i]; });
+  if (!centered) return team.merge<SumOfY>({0.0f, products});
+  return team.merge<Sums>({sum_of([&](int i) { return g[i]; }), products});
 }
 
 // Takes the sum's gradient on to what it was made from.
@@ -49,7 +54,6 @@ __device__ void split(const BackwardArgs& args, const Tables<K>& tables, const C
     Values terms;
     add_branches(args, row, kept, terms);
     each_element([&](int i) { terms[i] *= gradient[i]; });
-    keep_only(row.valid(), terms);
     sums.add(args.dparameters[kLayerScale], [&](int i) { return terms[i]; });
   }
   tables.multiply(args.parameters[kLayerScale], gradient);
@@ -62,24 +66,22 @@ __device__ void split(const BackwardArgs& args, const Tables<K>& tables, const C
   drop(args.dropouts[0], kept[0], gradient);
 }
 
-template <int kPack, bool kLean>
-__global__ __launch_bounds__(kMaxThreads, full_blocks(kLean, true)) void backward(
+template <class F>
+__global__ __launch_bounds__(kMaxThreads, full_blocks(F::kVariant.lean, true)) void backward(
     const __grid_constant__ BackwardArgs given, const __grid_constant__ Plan plan) {
-  constexpr Variant K = {kPack, kLean};
-  const BackwardArgs args = K.lean ? given.without_rare_fusions() : given;
-  const Place place(plan, K.pack);
-  const Share<K> share(plan, place.part, place.thread, place.phase);
-  const Tables<K> tables(plan, place, share);
-  const ColumnSums<K> sums(plan, place);
-  Team team(plan, place);
+  const BackwardArgs args = F::view(given);
+  const Place place(plan, F::kVariant.pack);
+  const Share<F::kVariant> share(plan, place.part, place.thread, place.phase);
+  const Tables tables(plan, place, share);
+  const ColumnSums<F::kVariant> sums(plan, place);
+  Team team(plan, place, share.valid);
   Values dscale = {}, dbias = {};
-#pragma unroll 1
-  for (int i = 0; i < kParameters; ++i) {
+  F::each_parameter([&](int i) {
     tables.fetch(given.parameters[i]);
     if (i >= kSumsInRegisters) sums.set(given.dparameters[i], dscale);
-  }
+  });
 
-  const auto fetch = [&](const Row<K>& row) {
+  const auto fetch = [&](const Row<F::kVariant>& row) {
     const CachePolicy policy = args.pass.stage == Stage::kReduce ? later_use() : last_use();
     row.fetch(args.stats);
     row.fetch(args.x, policy);
@@ -95,19 +97,18 @@ __global__ __launch_bounds__(kMaxThreads, full_blocks(kLean, true)) void backwar
   };
 
   const auto prepare = [&] {
-#pragma unroll 1
-    for (int i = 0; i < kParameters; ++i) tables.convert(given.parameters[i], given.offset_of(i));
+    F::each_parameter([&](int i) { tables.convert(given.parameters[i], given.offset_of(i)); });
     __syncthreads();
     team.open();
   };
 
-  const auto through_norm = [&](const Row<K>& row, Values& g) {
-    const auto [inverse_std, second] = row.read_floats(args.stats);
-    const float mean = args.centered ? second : 0.0f;
+  const auto through_norm = [&](const Row<F::kVariant>& row, Values& g) {
+    const float2 stats = row.read_floats(args.stats);
+    const float inverse_std = stats.x, mean = stats.y;
     Values n;
     row.read(args.x, n);
-    each_element([&](int i) { n[i] = (n[i] - mean) * inverse_std; });
-    keep_only(row.valid(), n);
+    if (args.centered) each_element([&](int i) { n[i] -= mean; });
+    each_element([&](int i) { n[i] *= inverse_std; });
 
     if (args.dy[0].data) {
       read_gradient(args, 0, tables, row, n, g);
@@ -125,17 +126,13 @@ __global__ __launch_bounds__(kMaxThreads, full_blocks(kLean, true)) void backwar
     }
     if (!passes_sum(args)) return;
 
-    const float2 totals = team.totals<Sums>(args.pass, row, [&] {
-      float own[2] = {args.centered ? sum_of([&](int i) { return g[i]; }) : 0.0f,
-                      sum_of([&](int i) { return g[i] * n[i]; })};
-      team.sum(own);
-      return float2{own[0], own[1]};
-    });
+    const float2 totals =
+        team.totals<Sums>(args.pass, row, [&] { return measure(args.centered, team, g, n); });
     const float shift = totals.x * plan.inverse_width, slope = totals.y * plan.inverse_width;
     each_element([&](int i) { g[i] = fmaf(-n[i], slope, g[i] - shift) * inverse_std; });
   };
 
-  const auto work = [&](const Row<K>& row) {
+  const auto work = [&](const Row<F::kVariant>& row) {
     Values gradient = {};
     if (args.x.data) through_norm(row, gradient);
     if (args.pass.stage == Stage::kReduce) return;
@@ -152,22 +149,21 @@ __global__ __launch_bounds__(kMaxThreads, full_blocks(kLean, true)) void backwar
   if (args.pass.stage != Stage::kReduce) {
     sums.set(args.dparameters[kScale], dscale);
     sums.set(args.dparameters[kBias], dbias);
+    F::each_parameter([&](int i) { sums.fold(given.dparameters[i]); });
     __syncthreads();
-#pragma unroll 1
-    for (const Array& gradient : given.dparameters) sums.write(gradient);
+    F::each_parameter([&](int i) { sums.write(given.dparameters[i]); });
   }
   team.close();
 }
 
-auto kernel_for(const Plan& plan) {
-  if (plan.variant.pack == 8) return plan.variant.lean ? backward<8, true> : backward<8, false>;
-  return plan.variant.lean ? backward<4, true> : backward<4, false>;
+auto kernel_for(const BackwardArgs& args, const Plan& plan) {
+  return choose_form(args, args.x.dtype, plan, []<class F>(F) { return backward<F>; });
 }
 
 }  // namespace
 
-int resident_clusters(const BackwardArgs&, const Launch& how) {
-  return configure(how).resident_clusters(kernel_for(how.plan), how.shared_limit);
+int resident_clusters(const BackwardArgs& args, const Launch& how) {
+  return configure(how).resident_clusters(kernel_for(args, how.plan), how.shared_limit);
 }
 
 cudaError_t launch(BackwardArgs args, const Launch& how) {
@@ -180,7 +176,7 @@ cudaError_t launch(BackwardArgs args, const Launch& how) {
     gradient = {partials, DType::kF32, gradient.slot};
   }
 
-  const auto kernel = kernel_for(how.plan);
+  const auto kernel = kernel_for(args, how.plan);
   cudaError_t error;
   if (how.plan.streamed() && args.x.data && passes_sum(args)) {
     BackwardArgs reduce = args;

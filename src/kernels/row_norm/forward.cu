@@ -1,8 +1,8 @@
 #include "kernels/parts/activation.cuh"
 #include "kernels/row/columns.cuh"
-#include "kernels/row/launch.cuh"
 #include "kernels/row/team.cuh"
 #include "kernels/row_norm/dropout.cuh"
+#include "kernels/row_norm/forms.cuh"
 
 namespace jax_norm::row_norm {
 namespace {
@@ -34,38 +34,40 @@ __device__ void join(const ForwardArgs& args, const Tables<K>& tables, const Row
 
 // The mean of this block's part of a row, and the squared deviations from it. RMS norm takes 0 for
 // the mean.
-__device__ float2 measure(bool centered, Team& team, Flags valid, const Values& values) {
+template <Variant K>
+__device__ float2 measure(bool centered, Team& team, const Share<K>& share, const Values& values) {
   if (!centered) {
-    float squares[1] = {sum_of([&](int i) { return values[i] * values[i]; })};
-    team.sum(squares);
-    return {0.0f, squares[0]};
+    return team.merge<SumOfY>({0.0f, sum_of([&](int i) { return values[i] * values[i]; })});
   }
-  // The first estimate is only an origin: the second sum corrects its rounding.
-  float total[1] = {sum_of([&](int i) { return values[i]; })};
-  team.sum(total);
-  const float origin = total[0] * team.inverse_columns;
+  // Any of the thread's own elements serves as an origin: it bounds the cancellation by their
+  // count.
+  constexpr int V = K.pack;
+  float origin = values[0];
+  if constexpr (Share<K>::kMayBeRagged) {
+#pragma unroll
+    for (int i = 1; i < V; ++i) origin = share.first + i == 0 ? values[i] : origin;
+  }
   Values deviations;
-  each_element([&](int i) { deviations[i] = values[i] - origin; });
-  keep_only(valid, deviations);
-  float sums[2] = {sum_of([&](int i) { return deviations[i]; }),
-                   sum_of([&](int i) { return deviations[i] * deviations[i]; })};
-  team.sum(sums);
-  return Moments::from_sum({sums[0], sums[1]}, team.columns, origin);
+  each_element([&](int i) {
+    const int flag = Share<K>::kMayBeRagged ? i : i / V * V;
+    deviations[i] = values[i] - (share.valid >> flag & 1 ? origin : 0.0f);
+  });
+  const float2 sums = {sum_of([&](int i) { return deviations[i]; }),
+                       sum_of([&](int i) { return deviations[i] * deviations[i]; })};
+  return team.merge<Moments>(Moments::from_sum(sums, team.own_columns, origin));
 }
 
-template <int kPack, bool kLean>
-__global__ __launch_bounds__(kMaxThreads, full_blocks(kLean, false)) void forward(
+template <class F>
+__global__ __launch_bounds__(kMaxThreads, full_blocks(F::kVariant.lean, false)) void forward(
     const __grid_constant__ ForwardArgs given, const __grid_constant__ Plan plan) {
-  constexpr Variant K = {kPack, kLean};
-  const ForwardArgs args = K.lean ? given.without_rare_fusions() : given;
-  const Place place(plan, K.pack);
-  const Share<K> share(plan, place.part, place.thread, place.phase);
-  const Tables<K> tables(plan, place, share);
-  Team team(plan, place);
-#pragma unroll 1
-  for (const Array& parameter : given.parameters) tables.fetch(parameter);
+  const ForwardArgs args = F::view(given);
+  const Place place(plan, F::kVariant.pack);
+  const Share<F::kVariant> share(plan, place.part, place.thread, place.phase);
+  const Tables tables(plan, place, share);
+  Team team(plan, place, share.valid);
+  F::each_parameter([&](int i) { tables.fetch(given.parameters[i]); });
 
-  const auto fetch = [&](const Row<K>& row) {
+  const auto fetch = [&](const Row<F::kVariant>& row) {
     const CachePolicy policy = args.pass.stage == Stage::kReduce ? later_use() : last_use();
     row.fetch(args.branches[0], policy);
     row.fetch(args.pass.totals);
@@ -77,13 +79,12 @@ __global__ __launch_bounds__(kMaxThreads, full_blocks(kLean, false)) void forwar
   };
 
   const auto prepare = [&] {
-#pragma unroll 1
-    for (int i = 0; i < kParameters; ++i) tables.convert(given.parameters[i], given.offset_of(i));
+    F::each_parameter([&](int i) { tables.convert(given.parameters[i], given.offset_of(i)); });
     __syncthreads();
     team.open();
   };
 
-  const auto work = [&](const Row<K>& row) {
+  const auto work = [&](const Row<F::kVariant>& row) {
     Values values;
     if (args.joins) {
       join(args, tables, row, values);
@@ -92,21 +93,21 @@ __global__ __launch_bounds__(kMaxThreads, full_blocks(kLean, false)) void forwar
     } else {
       row.read(args.branches[0], values);
     }
-    keep_only(share.valid, values);
-    const auto [mean, squares] = team.totals<Moments>(
-        args.pass, row, [&] { return measure(args.centered, team, share.valid, values); });
+    const float2 totals = team.totals<Moments>(
+        args.pass, row, [&] { return measure(args.centered, team, share, values); });
     if (args.pass.stage == Stage::kReduce) return;
 
-    const float inverse_std = rsqrtf(fmaf(squares, plan.inverse_width, args.epsilon));
+    const float mean = totals.x;
+    const float inverse_std = rsqrtf(fmaf(totals.y, plan.inverse_width, args.epsilon));
     if (args.stats.data && row.exists && place.thread == 0 && place.part == 0) {
       float* stats = static_cast<float*>(args.stats.data) + row.index * args.stats.words;
       stats[0] = inverse_std;
       if (args.centered) stats[1] = mean;
     }
-    each_element([&](int i) { values[i] = (values[i] - mean) * inverse_std; });
+    if (args.centered) each_element([&](int i) { values[i] -= mean; });
+    each_element([&](int i) { values[i] *= inverse_std; });
     const auto finish = [&](int set, Values& y) {
-      tables.multiply(args.parameters[kScale + 2 * set], y);
-      tables.add(args.parameters[kBias + 2 * set], y);
+      tables.apply(args.parameters[kScale + 2 * set], args.parameters[kBias + 2 * set], y);
       activate(args.activation, y);
       row.write(args.y[set], y);
     };
@@ -122,19 +123,18 @@ __global__ __launch_bounds__(kMaxThreads, full_blocks(kLean, false)) void forwar
   team.close();
 }
 
-auto kernel_for(const Plan& plan) {
-  if (plan.variant.pack == 8) return plan.variant.lean ? forward<8, true> : forward<8, false>;
-  return plan.variant.lean ? forward<4, true> : forward<4, false>;
+auto kernel_for(const ForwardArgs& args, const Plan& plan) {
+  return choose_form(args, args.branches[0].dtype, plan, []<class F>(F) { return forward<F>; });
 }
 
 }  // namespace
 
-int resident_clusters(const ForwardArgs&, const Launch& how) {
-  return configure(how).resident_clusters(kernel_for(how.plan), how.shared_limit);
+int resident_clusters(const ForwardArgs& args, const Launch& how) {
+  return configure(how).resident_clusters(kernel_for(args, how.plan), how.shared_limit);
 }
 
 cudaError_t launch(ForwardArgs args, const Launch& how) {
-  const auto kernel = kernel_for(how.plan);
+  const auto kernel = kernel_for(args, how.plan);
   if (!how.plan.streamed() || !measures(args)) return launch_once(kernel, args, how);
 
   ForwardArgs apply = args;

@@ -45,8 +45,15 @@ struct Common {
   __host__ __device__ void clear_rare_fusions() {
     activation = Activation::kNone;
     branches[1] = parameters[kLayerScale] = {};
+    parameters[kParallelScale] = parameters[kParallelBias] = {};
     dropouts[1] = {};
     row_scale = {};
+  }
+
+  __host__ __device__ void clear_all_fusions() {
+    dropouts[0] = {};
+    seeds = {};
+    pass = {};
   }
 };
 
@@ -63,6 +70,18 @@ struct ForwardArgs : Common {
     lean.y[1] = {};
     return lean;
   }
+
+  // What a bare kernel sees: x and y of one dtype, and nothing fused.
+  __host__ __device__ ForwardArgs bare(DType dtype) const {
+    ForwardArgs bare = without_rare_fusions();
+    bare.clear_all_fusions();
+    bare.residual = {};
+    bare.sum = {.dtype = dtype};
+    bare.joins = false;
+    bare.branches[0] = {branches[0].data, dtype};
+    bare.y[0].dtype = dtype;
+    return bare;
+  }
   bool operator==(const ForwardArgs&) const = default;
 };
 
@@ -77,7 +96,18 @@ struct BackwardArgs : Common {
     BackwardArgs lean = *this;
     lean.clear_rare_fusions();
     lean.branches[0] = lean.dy[1] = lean.dbranches[1] = lean.dparameters[kLayerScale] = {};
+    lean.dparameters[kParallelScale] = lean.dparameters[kParallelBias] = {};
     return lean;
+  }
+
+  __host__ __device__ BackwardArgs bare(DType dtype) const {
+    BackwardArgs bare = without_rare_fusions();
+    bare.clear_all_fusions();
+    bare.dsum = bare.dresidual = {};
+    bare.splits = false;
+    bare.x = {x.data, dtype};
+    bare.dy[0].dtype = bare.dbranches[0].dtype = dtype;
+    return bare;
   }
   bool operator==(const BackwardArgs&) const = default;
 };
