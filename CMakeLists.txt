@@ -65,4 +65,7 @@ target_include_directories(_native SYSTEM PRIVATE
 target_compile_definitions(_native PRIVATE
   JAX_NORM_JAXLIB_VERSION="${jaxlib_version}" JAX_NORM_ARCHITECTURES="${architecture_text}")
 target_compile_options(_native PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall>)
+# At its default level, ptxas hoists these kernels' loads until it has to spill.
+set_source_files_properties(src/kernels/row_norm/backward.cu src/kernels/row_norm/forward.cu
+  PROPERTIES COMPILE_OPTIONS -Xptxas=--register-usage-level=2)
 install(TARGETS _native LIBRARY DESTINATION jax_norm)

@@ -66,7 +66,6 @@ void bind_row_planner(nb::module_ module) {
       .def_ro("groups", &Plan::groups)
       .def_ro("teams", &Plan::teams)
       .def_ro("parts", &Plan::parts)
-      .def_ro("depth", &Plan::depth)
       .def_ro("clustered", &Plan::clustered)
       .def_ro("chunks", &Plan::chunks)
       .def_ro("strands", &Plan::strands)

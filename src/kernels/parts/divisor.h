@@ -4,6 +4,12 @@
 #include <bit>
 #include <cstdint>
 
+#ifdef __CUDACC__
+#define JAX_NORM_ANYWHERE __host__ __device__
+#else
+#define JAX_NORM_ANYWHERE
+#endif
+
 namespace jax_norm {
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }

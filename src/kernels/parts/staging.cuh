@@ -19,19 +19,14 @@ __device__ void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// The same for a count up to 3 that is known only at run time. Predicates are cheaper than
-// branches.
-__device__ inline void await_copies_but(int pending) {
-  asm volatile(
-      "{ .reg .pred p; cp.async.wait_group 3;"
-      "setp.lt.s32 p, %0, 3; @p cp.async.wait_group 2;"
-      "setp.lt.s32 p, %0, 2; @p cp.async.wait_group 1;"
-      "setp.lt.s32 p, %0, 1; @p cp.async.wait_group 0; }" ::"r"(pending)
-      : "memory");
-}
-
 // An address in shared memory. With pointers, the compiler rederives the base at every use.
 using SharedAddress = uint32_t;
+
+// Hides where an address came from, so that the compiler keeps it rather than its ingredients.
+__device__ inline SharedAddress computed_once(SharedAddress address) {
+  asm("" : "+r"(address));
+  return address;
+}
 
 __device__ inline SharedAddress address_of(const void* shared) {
   SharedAddress address = __cvta_generic_to_shared(shared);

@@ -14,15 +14,16 @@ class Tables {
       : plan_(plan),
         place_(place),
         share_(share),
+        start_((place.sample * plan.shape.heads + place.head) * plan.shape.width),
         first_(place.shared + kExchangeBytes + place.thread / 32 * kFloatUnits * kUnitStride +
                place.thread % 32 * kUnitBytes) {}
 
-  // Copies start here, ahead of the first rows'. They go through L1: all blocks want the same few
+  // Copies go through L1: all blocks want the same few
   // lines, and would queue for them in L2.
   __device__ void fetch(const Array& parameter) const {
     if (!parameter.data || place_.team != 0 || is_ragged()) return;
     with_type(parameter.dtype, [&]<class T>(T) {
-      const T* from = static_cast<const T*>(parameter.data) + start() + share_.first;
+      const T* from = static_cast<const T*>(parameter.data) + start_ + share_.first;
       share_.fetch(table(parameter), from, share_.valid);
     });
   }
@@ -34,12 +35,12 @@ class Tables {
     Values values;
     with_type(parameter.dtype, [&]<class T>(T) {
       if (!is_ragged()) return read_units<T>(table(parameter), values);
-      const T* from = static_cast<const T*>(parameter.data) + start();
+      const T* from = static_cast<const T*>(parameter.data) + start_;
       each_element([&](int i) {
         values[i] = share_.valid >> i & 1 ? static_cast<float>(from[share_.column(i)]) : 0.0f;
       });
     });
-    each_element([&](int i) { values[i] = share_.valid >> i & 1 ? values[i] + offset : 0.0f; });
+    each_element([&](int i) { values[i] += offset; });
     write_units(table(parameter), values);
   }
 
@@ -51,23 +52,27 @@ class Tables {
   }
 
   __device__ void apply(const Array& scale, const Array& bias, Values& values) const {
-    if (!bias.data) return multiply(scale, values);
+    const auto each_unit = [&](auto change) {
 #pragma unroll
-    for (int i = 0; i < kElements; i += 4) {
-      const int skip = i / 4 * kUnitStride;
-      const float4 a = scale.data ? read_unit(table(scale) + skip) : float4{1, 1, 1, 1};
-      const float4 b = read_unit(table(bias) + skip);
-      values[i] = fmaf(values[i], a.x, b.x), values[i + 1] = fmaf(values[i + 1], a.y, b.y);
-      values[i + 2] = fmaf(values[i + 2], a.z, b.z), values[i + 3] = fmaf(values[i + 3], a.w, b.w);
+      for (int i = 0; i < kElements; i += 4) change(i / 4, values + i);
+    };
+    if (!bias.data) return multiply(scale, values);
+    if (scale.data) {
+      each_unit([&](int unit, float* v) {
+        const float4 a = unit_at(table(scale), unit), b = unit_at(table(bias), unit);
+        v[0] = fmaf(v[0], a.x, b.x), v[1] = fmaf(v[1], a.y, b.y);
+        v[2] = fmaf(v[2], a.z, b.z), v[3] = fmaf(v[3], a.w, b.w);
+      });
+    } else {
+      each_unit([&](int unit, float* v) {
+        const float4 b = unit_at(table(bias), unit);
+        v[0] += b.x, v[1] += b.y, v[2] += b.z, v[3] += b.w;
+      });
     }
   }
 
  private:
   __device__ bool is_ragged() const { return Share<K>::kMayBeRagged && plan_.shape.width % 4 != 0; }
-
-  __device__ int64_t start() const {
-    return (place_.sample * plan_.shape.heads + place_.head) * plan_.shape.width;
-  }
 
   __device__ SharedAddress table(const Array& parameter) const {
     return first_ + parameter.slot * plan_.table_bytes;
@@ -76,6 +81,7 @@ class Tables {
   const Plan& plan_;
   const Place& place_;
   const Share<K>& share_;
+  int64_t start_;
   SharedAddress first_;
 };
 
@@ -125,8 +131,7 @@ class ColumnSums {
 #pragma unroll 4
       for (int thread = place_.thread; thread < blockDim.x;
            thread += has_folds() ? 32 : plan_.team_threads) {
-        const float4 own =
-            read_unit(place_.unit_of(plan_, thread) + skip(gradient) + unit * kUnitStride);
+        const float4 own = unit_at(place_.unit_of(plan_, thread) + skip(gradient), unit);
         sums[0] += own.x, sums[1] += own.y, sums[2] += own.z, sums[3] += own.w;
       }
       const int column = Share<K>(plan_, place_.part, place_.thread, place_.phase).column(4 * unit);

@@ -23,19 +23,12 @@ void lay_out_shared_memory(Plan& plan, const Problem& problem) {
   constexpr int kFloatBytes = kFloatUnits * kUnitStride;
   plan.table_bytes = ceil_div(plan.team_threads, 32) * kFloatBytes;
   plan.warps_start = kExchangeBytes + problem.tables * plan.table_bytes;
-  plan.ring_start = problem.shared_sums * kFloatBytes;
+  plan.stages_start = problem.shared_sums * kFloatBytes;
   plan.stage_bytes = (problem.stage_units + plan.streamed()) * kUnitStride;  // And the totals.
-  // At the end, sums leave their registers for the ring's place.
-  plan.warp_bytes =
-      std::max(plan.ring_start + plan.depth * plan.stage_bytes, problem.sums * kFloatBytes);
+  // At the end, sums leave their registers for the stages' place.
+  plan.warp_bytes = std::max(plan.stages_start + std::min(plan.iterations, 2) * plan.stage_bytes,
+                             problem.sums * kFloatBytes);
   plan.shared_bytes = plan.warps_start + plan.threads() / 32 * plan.warp_bytes;
-}
-
-void set_step(Plan& plan, int64_t step) {
-  plan.step = step;
-  plan.offset_step = step * plan.shape.width;
-  plan.ring_step = plan.depth * plan.step;
-  plan.ring_offset_step = plan.depth * plan.offset_step;
 }
 
 }  // namespace
@@ -43,7 +36,8 @@ void set_step(Plan& plan, int64_t step) {
 Plan Plan::reverse() const {
   Plan back = *this;
   back.reversed = !reversed;
-  set_step(back, -step);
+  back.step = -step;
+  back.offset_step = -offset_step;
   return back;
 }
 
@@ -92,16 +86,19 @@ std::optional<Plan> lay_out(const Problem& problem, const Device& device, Choice
   plan.by_strands = Divisor::of(strands);
   plan.by_chunks = Divisor::of(choice.chunks);
   plan.by_heads = Divisor::of(shape.heads);
+  plan.float_width = shape.width;
   plan.inverse_width = 1.0 / shape.width;
 
   const int64_t rows = ceil_div(shape.rows * shape.heads, strands);
   const int64_t iterations = ceil_div(rows, int64_t{choice.chunks} * choice.teams);
   plan.iterations = iterations;
-  plan.chunk_rows = choice.teams * (choice.interleaved ? 1 : iterations);
-  set_step(plan, strands * choice.teams * (choice.interleaved ? choice.chunks : 1));
+  plan.sample_rows = shape.rows * shape.heads;
+  plan.chunk_step = strands * choice.teams * (choice.interleaved ? 1 : iterations);
+  plan.step = strands * choice.teams * (choice.interleaved ? choice.chunks : 1);
+  plan.offset_step = plan.step * shape.width;
   lay_out_shared_memory(plan, problem);
 
-  const bool fits = iterations < INT_MAX - kMaxDepth && plan.threads() <= kMaxThreads &&
+  const bool fits = iterations < INT_MAX && plan.threads() <= kMaxThreads &&
                     plan.threads() % 32 == 0 && plan.shared_bytes <= device.shared_bytes &&
                     (problem.sums == 0 || choice.chunks <= max_chunks(shape));
   return fits ? std::optional(plan) : std::nullopt;

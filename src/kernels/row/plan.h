@@ -10,7 +10,8 @@
 // one phase, and a block takes a *chunk* of one strand. So a thread keeps the same columns for
 // life, and with them its parameters and their gradients' sums.
 //
-// A thread's inputs wait for it in a *ring* of `depth` stages in shared memory, in 16-byte *units*.
+// A thread's inputs wait for it in shared memory, in 16-byte *units*: one row's in each of two
+// *stages*.
 #pragma once
 
 #include <optional>
@@ -21,9 +22,8 @@
 namespace jax_norm::row {
 
 constexpr int kElements = 16;
-constexpr int kMaxThreads = 512;  // Leaves a backward kernel 128 registers.
-constexpr int kMaxCluster = 8;    // The most that every chip with clusters allows.
-constexpr int kMaxDepth = 3;
+constexpr int kMaxThreads = 512;     // Leaves a backward kernel 128 registers.
+constexpr int kMaxCluster = 8;       // The most that every chip with clusters allows.
 constexpr int kMinPartThreads = 64;  // Bounds the workspace. Any fusion fits on any chip at that.
 
 // The threads of a warp have each unit side by side.
@@ -68,7 +68,6 @@ struct Choice {
   int groups;
   int teams;  // In a block.
   int parts;
-  int depth;
   bool clustered;
   int chunks;  // Of a strand.
   bool interleaved;
@@ -88,19 +87,29 @@ struct Plan : Choice {
   int group_span;  // The power of two that holds `groups`.
   int strands;     // Of a sample.
   Divisor by_team_threads, by_parts, by_strands, by_chunks, by_heads;
-  int iterations;             // Rows that a team takes, at most.
-  int64_t chunk_rows;         // Within a strand, from one chunk's first row to the next one's.
-  int64_t step, offset_step;  // From a team's row to its next, in x's rows and in elements,
-  int64_t ring_step, ring_offset_step;  // and to the one that is `depth` further.
+  int iterations;       // Rows that a team takes, at most.
+  int64_t sample_rows;  // Rows times heads.
+  // In x's rows: from one chunk's first to the next one's, and from a team's row to its next.
+  int64_t chunk_step, step;
+  int64_t offset_step;  // The same in elements.
   bool reversed;
-  float inverse_width;
+  float float_width, inverse_width;
 
-  // After the exchange come the tables. Then each warp has its shared sums and its ring.
-  int table_bytes, warps_start, warp_bytes, ring_start, stage_bytes;
+  // After the exchange come the tables. Then each warp has its shared sums and its stages.
+  int table_bytes, warps_start, warp_bytes, stages_start, stage_bytes;
   int shared_bytes;
 
   // Blocks and rows in the opposite order.
   Plan reverse() const;
+
+  // With what a kernel may assume of one strand a sample, walked forwards.
+  JAX_NORM_ANYWHERE Plan flat() const {
+    Plan plan = *this;
+    plan.shape.heads = plan.strands = 1;
+    plan.by_strands = plan.by_heads = {1, 0, 0};
+    plan.reversed = false;
+    return plan;
+  }
 
   int threads() const { return teams * team_threads; }
   int64_t blocks() const { return shape.samples * strands * chunks * parts; }

@@ -2,64 +2,136 @@
 
 #include <algorithm>
 #include <bit>
+#include <climits>
 
 namespace jax_norm::row {
 namespace {
 
 constexpr int kReservedBytes = 1024;  // Of shared memory, by the driver for each block.
+constexpr int kMaxResidentBlocks = 16;
 
-// Shapes a team of at least `threads`.
-void form_team(Choice& choice, int threads) {
-  choice.lanes = std::min<int>(std::bit_ceil<unsigned>(threads), 32);
-  choice.groups = ceil_div(threads, choice.lanes);
-}
+// Short-lived blocks keep DRAM about 5% busier than persistent ones, which drift apart. One row
+// pays for a block's start, unless it is a single 16-bit array.
+constexpr int short_life(const Problem& problem) { return problem.row_bytes > 2 ? 1 : 4; }
+
+// A plan's cost is its time over that of the best conceivable one, less 1. These weights are fitted
+// to sweeps on an H100.
+constexpr double kIdleLanes = 0.5;      // In a team, at 2 bytes an element.
+constexpr double kIdleRegisters = 0.1;  // Squared.
+constexpr double kIdleChip = 0.8;       // Multiprocessors without a block.
+constexpr double kCluster = 0.03;
+constexpr double kBarrier = 0.03;
+constexpr double kLargeBlock = 0.012;  // Of kMaxThreads, in a forward kernel.
+constexpr double kPartialBytes = 0.1;  // For each byte of input.
+constexpr double kPersistence = 0.05;
+constexpr double kLoneTeam = 0.02;  // Shares its tables with no other, and lives briefly.
+
+class Search {
+ public:
+  Search(const Problem& problem, const Device& device, const ResidentClusters& resident_clusters)
+      : problem_(problem), device_(device), resident_clusters_(resident_clusters) {}
+
+  // Every team and block for a row in that many parts.
+  void try_parts(int64_t parts, bool clustered) {
+    const int64_t threads = ceil_div(threads_for(problem_), parts);
+    if (threads > kMaxThreads || parts > INT_MAX) return;
+    const int most_lanes = std::min<int>(std::bit_ceil<unsigned>(threads), 32);
+    for (int lanes = most_lanes; lanes == most_lanes || (lanes >= 8 && parts == 1); lanes /= 2) {
+      Choice choice = {lanes, static_cast<int>(ceil_div(threads, lanes)), 1,
+                       static_cast<int>(parts), clustered};
+      const int team = choice.lanes * choice.groups;
+      if (choice.groups > lanes || (parts > 1 && team < kMinPartThreads)) continue;
+      for (; choice.teams * team <= (parts > 1 ? team : kMaxThreads); ++choice.teams) {
+        if (choice.teams * team % 32 == 0) consider(choice);
+      }
+    }
+  }
+
+  std::optional<Plan> best;
+
+ private:
+  // Chooses the chunks, and keeps the plan if it is the cheapest.
+  void consider(Choice choice) {
+    choice.chunks = 1;
+    std::optional<Plan> plan = lay_out(problem_, device_, choice);
+    if (!plan) return;
+    const int64_t steps = plan->iterations, chunk_blocks = plan->blocks();
+    const int side_by_side = resident_blocks(problem_, device_, *plan);
+    const int64_t resident = choice.clustered ? resident_clusters_(*plan) * choice.parts
+                                              : side_by_side * device_.multiprocessors;
+    if (resident == 0) return;
+
+    // Column sums would cost a partial for each block, and a cluster of large blocks must wait
+    // until all of its places are free.
+    const int64_t brief = ceil_div(steps, short_life(problem_));
+    const bool is_brief = problem_.sums == 0 && side_by_side >= (choice.clustered ? 4 : 2) &&
+                          brief * chunk_blocks >= (plan->parts > 1 ? 5 : 2) * resident &&
+                          brief <= INT_MAX / chunk_blocks;
+    choice.chunks = is_brief ? brief : even_chunks(steps, chunk_blocks, resident);
+    choice.interleaved = !is_brief;
+    plan = lay_out(problem_, device_, choice);
+    if (!plan) return;
+    const double cost = cost_of(*plan, resident);
+    if (!best || cost < least_) best = plan, least_ = cost;
+  }
+
+  // The fewest chunks that come close to filling every wave.
+  int64_t even_chunks(int64_t steps, int64_t chunk_blocks, int64_t resident) const {
+    const int64_t most = problem_.sums ? std::min(steps, max_chunks(problem_.shape)) : steps;
+    int64_t best_chunks = 1;
+    double least = 0;
+    for (int waves = 1; waves <= 8; ++waves) {
+      const int64_t chunks = std::clamp<int64_t>(waves * resident / chunk_blocks, 1, most);
+      const double time =
+          ceil_div(chunks * chunk_blocks, resident) * (ceil_div(steps, chunks) + 2.0);
+      if (waves == 1 || time < 0.95 * least) best_chunks = chunks, least = time;
+    }
+    return best_chunks;
+  }
+
+  double cost_of(const Plan& plan, int64_t resident) const {
+    const double rows = plan.shape.all_rows(), blocks = plan.blocks();
+    const double bytes = std::max(problem_.row_bytes, 2);
+    const double useful = double(threads_for(problem_)) / plan.team_threads / plan.parts;
+    const double running = std::min<double>(blocks, resident) / device_.multiprocessors;
+    const int room = kMaxThreads * full_blocks(problem_.variant.lean, problem_.backward);
+    const double idle_registers = 1 - running * plan.threads() * useful / room;
+    const double row_slots = blocks / plan.parts * plan.teams * plan.iterations;
+    return kIdleLanes * (1 / useful - 1) * 2 / bytes + (row_slots / rows - 1) * 2 / bytes +
+           kIdleRegisters * idle_registers * idle_registers +
+           kIdleChip * std::max(1 - running, 0.0) + kCluster * plan.clustered +
+           kBarrier * (plan.groups > 1) +
+           kLargeBlock * !problem_.backward * plan.threads() / kMaxThreads +
+           kPartialBytes * problem_.sums * 8 * blocks / plan.parts / (rows * bytes) +
+           (plan.interleaved ? kPersistence : kLoneTeam / plan.teams);
+  }
+
+  const Problem& problem_;
+  const Device& device_;
+  const ResidentClusters& resident_clusters_;
+  double least_ = 0;
+};
 
 }  // namespace
 
 int resident_blocks(const Problem& problem, const Device& device, const Plan& plan) {
   const int threads = kMaxThreads * full_blocks(problem.variant.lean, problem.backward);
-  return std::min({threads / plan.threads(), 16,
+  return std::min({threads / plan.threads(), kMaxResidentBlocks,
                    (device.shared_bytes + kReservedBytes) / (plan.shared_bytes + kReservedBytes)});
 }
 
 std::optional<Plan> make_plan(const Problem& problem, const Device& device,
                               const ResidentClusters& resident_clusters) {
-  const Shape& shape = problem.shape;
-  const int64_t needed = threads_for(problem);
-  const int64_t strands = strands_for(shape);
-  const int64_t rows = ceil_div(shape.rows * shape.heads, strands);
-  Choice choice = {.teams = 1, .depth = 2, .chunks = 1, .interleaved = true};
-  std::optional<Plan> plan;
-  int64_t resident = 0;
-  for (int parts = 1; parts <= (device.has_clusters ? kMaxCluster : 1) && !resident; ++parts) {
-    if (needed > parts * kMaxThreads) continue;
-    form_team(choice, ceil_div(needed, parts));
-    choice.parts = parts;
-    choice.clustered = parts > 1;
-    const int team = choice.lanes * choice.groups;
-    for (int teams = parts > 1 ? 1 : std::max(256 / team, 1); teams >= 1 && !plan; teams /= 2) {
-      choice.teams = teams;
-      plan = lay_out(problem, device, choice);
-    }
-    if (!plan) continue;
-    resident = parts > 1 ? resident_clusters(*plan) * parts
-                         : resident_blocks(problem, device, *plan) * device.multiprocessors;
-    if (!resident) plan.reset();
+  Search search(problem, device, resident_clusters);
+  const int64_t threads = threads_for(problem);
+  search.try_parts(1, /*clustered=*/false);
+  for (int parts = 2; device.has_clusters && parts <= kMaxCluster; ++parts) {
+    if (threads >= 2 * kMinPartThreads * parts) search.try_parts(parts, /*clustered=*/true);
   }
-  for (int threads = 256; !plan && threads >= kMinPartThreads; threads /= 2) {
-    if (needed > int64_t{threads} << 24) return std::nullopt;
-    choice.parts = ceil_div(needed, threads);
-    choice.clustered = false;
-    choice.teams = 1;
-    form_team(choice, ceil_div(needed, choice.parts));
-    plan = lay_out(problem, device, choice);
-    if (plan) resident = resident_blocks(problem, device, *plan) * device.multiprocessors;
+  for (int part = 256; !search.best && part >= kMinPartThreads; part /= 2) {
+    search.try_parts(ceil_div(threads, part), /*clustered=*/false);
   }
-  if (!plan) return plan;
-  const int64_t most =
-      std::min(ceil_div(rows, choice.teams), problem.sums ? max_chunks(shape) : rows);
-  choice.chunks = std::clamp<int64_t>(resident / plan->blocks(), 1, most);
-  return lay_out(problem, device, choice);
+  return search.best;
 }
 
 }  // namespace jax_norm::row

@@ -27,36 +27,27 @@ __device__ __forceinline__ float sum_of(Term term) {
   return sums[0] + sums[1];
 }
 
+// A thread's unit that is `index` after the one at `first`.
+__device__ inline float4& unit_at(SharedAddress first, int index = 0) {
+  return static_cast<float4*>(__cvta_shared_to_generic(first))[index * (kUnitStride / kUnitBytes)];
+}
+
 template <class T>
 __device__ void read_units(SharedAddress from, Values& values) {
   uint32_t words[kElements * sizeof(T) / 4];
 #pragma unroll
   for (int i = 0; i < sizeof(words) / 4; i += 4) {
-    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[i]), "=r"(words[i + 1]), "=r"(words[i + 2]), "=r"(words[i + 3])
-                 : "r"(from + i / 4 * kUnitStride));
+    const float4 unit = unit_at(from, i / 4);
+    words[i] = __float_as_uint(unit.x), words[i + 1] = __float_as_uint(unit.y);
+    words[i + 2] = __float_as_uint(unit.z), words[i + 3] = __float_as_uint(unit.w);
   }
   widen<T>(words, values);
-}
-
-__device__ inline float4 read_unit(SharedAddress from) {
-  float4 unit;
-  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(unit.x), "=f"(unit.y), "=f"(unit.z), "=f"(unit.w)
-               : "r"(from));
-  return unit;
-}
-
-__device__ inline void write_unit(SharedAddress to, float4 unit) {
-  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(to), "f"(unit.x), "f"(unit.y),
-               "f"(unit.z), "f"(unit.w)
-               : "memory");
 }
 
 __device__ inline void write_units(SharedAddress to, const Values& values) {
 #pragma unroll
   for (int i = 0; i < kElements; i += 4) {
-    write_unit(to + i / 4 * kUnitStride, {values[i], values[i + 1], values[i + 2], values[i + 3]});
+    unit_at(to, i / 4) = {values[i], values[i + 1], values[i + 2], values[i + 3]};
   }
 }
 
@@ -79,8 +70,12 @@ struct Share {
 #pragma unroll
     for (int k = 0; k < kPacks; ++k) {
       const int column = first + k * stride;
-      const int end = min(max(static_cast<int>(plan.shape.width) - column, 0), V);
-      valid |= ((1u << end) - 1 & ~0u << max(-column, 0)) << k * V;
+      if constexpr (kMayBeRagged) {
+        const int end = min(max(static_cast<int>(plan.shape.width) - column, 0), V);
+        valid |= ((1u << end) - 1 & ~0u << max(-column, 0)) << k * V;
+      } else if (column < static_cast<int>(plan.shape.width)) {
+        valid |= kWholePack << k * V;
+      }
     }
   }
 

@@ -47,15 +47,36 @@ struct SumOfY {
 // that each needs one barrier.
 class Team {
  public:
-  __device__ Team(const Plan& plan, const Place& place, Flags valid) : plan_(plan), place_(place) {
+  template <Variant K>
+  __device__ Team(const Plan& plan, const Place& place, const Share<K>& share)
+      : own_columns(__popc(share.valid)), plan_(plan), place_(place) {
+    const auto in_row = [&](int start, int count) {
+      return max(min(start + count, static_cast<int>(plan.shape.width)) - max(start, 0), 0);
+    };
     const int span = plan.team_threads * kElements;
-    const int start = place.part * span - place.phase;
-    part_columns_ = max(min(start + span, static_cast<int>(plan.shape.width)) - max(start, 0), 0);
-    float columns[1] = {own_columns = __popc(valid)};
-    sum_lanes(columns, plan.lanes);
-    group_columns_ = columns[0];
+    part_columns_ = in_row(place.part * span - place.phase, span);
+    const int group_start = share.first - (place.thread & (plan.lanes - 1)) * K.pack;
+    int columns = 0;
+#pragma unroll
+    for (int k = 0; k < Share<K>::kPacks; ++k) {
+      columns += in_row(group_start + k * share.stride, plan.lanes * K.pack);
+    }
+    group_columns_ = columns;
+
+    const auto slot = [&](int group) -> SharedAddress {
+      return place.shared + offsetof(Exchange, groups) +
+             (place.team * plan.groups + group) * sizeof(PartPartial);
+    };
+    const int other = threadIdx.x & (plan.group_span - 1);
+    const bool leads = (place.thread & (plan.lanes - 1)) == 0;
+    posts_to_ = computed_once(leads ? slot(place.thread >> (31 - __clz(plan.lanes))) : 0);
+    reads_from_ = computed_once(other < plan.groups ? slot(other) : 0);
+  }
+
+  // Well before open().
+  __device__ void start() const {
 #if __CUDA_ARCH__ >= 900
-    if (!plan.clustered) return;
+    if (!plan_.clustered) return;
     if (threadIdx.x < 2) {
       asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier(threadIdx.x)) : "memory");
       asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
@@ -65,7 +86,7 @@ class Team {
 #endif
   }
 
-  // Before the first sum.
+  // Before the first merge.
   __device__ void open() const {
 #if __CUDA_ARCH__ >= 900
     if (plan_.clustered) asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
@@ -87,17 +108,11 @@ class Team {
   __device__ float2 merge(float2 own) {
     own = merge_lanes<Reducer>(own, own_columns, plan_.lanes, group_columns_);
     if (plan_.groups == 1) return own;
-    const SharedAddress slots = place_.shared + offsetof(Exchange, groups) + group_set_ +
-                                place_.team * plan_.groups * sizeof(PartPartial);
     group_set_ ^= sizeof(Exchange::groups[0]);
-    if ((place_.thread & (plan_.lanes - 1)) == 0) {
-      const int own_group = place_.thread >> (31 - __clz(plan_.lanes));
-      write_unit(slots + own_group * sizeof(PartPartial), {own.x, own.y, group_columns_, 0.0f});
-    }
+    if (posts_to_) unit_at(posts_to_ + group_set_) = {own.x, own.y, group_columns_, 0.0f};
     __syncthreads();
-    const int group = threadIdx.x & (plan_.group_span - 1);
     PartPartial other = {};
-    if (group < plan_.groups) other = read_unit(slots + group * sizeof(PartPartial));
+    if (reads_from_) other = unit_at(reads_from_ + group_set_);
     return merge_lanes<Reducer>({other.x, other.y}, other.z, plan_.group_span, part_columns_);
   }
 
@@ -117,8 +132,8 @@ class Team {
     const SharedAddress slots = gather(partial);
     const int part = threadIdx.x % kMaxCluster;
     PartPartial other = {};
-    if (part < plan_.parts) other = read_unit(slots + part * sizeof(PartPartial));
-    return merge_lanes<Reducer>({other.x, other.y}, other.z, kMaxCluster, plan_.shape.width);
+    if (part < plan_.parts) other = unit_at(slots + part * sizeof(PartPartial));
+    return merge_lanes<Reducer>({other.x, other.y}, other.z, kMaxCluster, plan_.float_width);
   }
 
   float own_columns;
@@ -177,6 +192,7 @@ class Team {
   const Plan& plan_;
   const Place& place_;
   float group_columns_, part_columns_;
+  SharedAddress posts_to_, reads_from_;  // Slots for the groups' partials, or 0.
   unsigned group_set_ = 0, rows_gathered_ = 0;
 };
 

@@ -14,7 +14,7 @@ struct Place {
   SharedAddress shared;
   SharedAddress own;  // The thread's first unit.
 
-  __device__ Place(const Plan& plan, int pack) {
+  __device__ Place(const Plan& plan, Variant variant) {
     extern __shared__ uint4 memory[];
     int rest = plan.reversed ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
     const auto take = [&](const Divisor& by) {
@@ -22,16 +22,16 @@ struct Place {
       rest = by.quotient(rest);
       return digit;
     };
-    take(plan.by_parts);
-    part = plan.by_parts.remainder(blockIdx.x);
+    part = take(plan.by_parts);
+    if (plan.reversed) part = plan.parts - 1 - part;
     strand = take(plan.by_strands);
     chunk = take(plan.by_chunks);
     sample = rest;
     head = plan.by_heads.remainder(strand);
     team = plan.by_team_threads.quotient(threadIdx.x);
     thread = threadIdx.x - team * plan.team_threads;
-    first_in_strand = sample * plan.shape.rows * plan.shape.heads + strand;
-    phase = first_in_strand * plan.shape.width & (pack - 1);
+    first_in_strand = sample * plan.sample_rows + strand;
+    phase = variant.lean ? 0 : first_in_strand * plan.shape.width & (variant.pack - 1);
     shared = address_of(memory);
     own = unit_of(plan, threadIdx.x);
   }
@@ -101,41 +101,40 @@ struct Row {
 };
 
 // Calls fetch(row) for each of the team's rows, and work(row) once its inputs have arrived.
-// prepare() runs before the first work, when copies that were started earlier have arrived too.
-template <Variant K, class Fetch, class Prepare, class Work>
+// start() runs while the first are on their way, and prepare() when they, and any copies that
+// start() began, are there.
+template <Variant K, class Fetch, class Start, class Prepare, class Work>
 __device__ __forceinline__ void walk(const Plan& plan, const Place& place, const Share<K>& share,
-                                     Fetch fetch, Prepare prepare, Work work) {
-  const int64_t end = (place.sample + int64_t{1}) * plan.shape.rows * plan.shape.heads;
+                                     Fetch fetch, Start start, Prepare prepare, Work work) {
+  const int64_t end = place.first_in_strand - place.strand + plan.sample_rows;
   int64_t index =
-      place.first_in_strand + (place.chunk * plan.chunk_rows + place.team) * plan.strands;
+      place.first_in_strand + place.chunk * plan.chunk_step + int64_t{place.team} * plan.strands;
   if (plan.reversed) index -= (plan.iterations - 1) * plan.step;
   int64_t offset = index * plan.shape.width + share.first;
+  const SharedAddress stages = place.own + plan.stages_start;
 
-  const int ahead = plan.depth - 1;
-  const SharedAddress ring = place.own + plan.ring_start;
-  const SharedAddress ring_last = ring + ahead * plan.stage_bytes;
-  SharedAddress filling = ring;
-  int unfetched = plan.iterations;
-  const auto fetch_next = [&] {
-    if (unfetched-- > 0) fetch(Row<K>{share, index, offset, index < end, filling});
-    commit_copies();
-    filling = filling == ring_last ? ring : filling + plan.stage_bytes;
-    index += plan.step;
-    offset += plan.offset_step;
+  const auto row_ahead = [&](int rows, int stage) {
+    const int64_t at = index + rows * plan.step;
+    return Row<K>{share, at, offset + rows * plan.offset_step, at < end,
+                  stages + stage * plan.stage_bytes};
   };
 
+  fetch(row_ahead(0, 0));
+  start();
   commit_copies();
-#pragma unroll 1
-  for (int i = 0; i < plan.depth; ++i) fetch_next();
-  await_copies_but(plan.depth);
+  if (plan.iterations > 1) fetch(row_ahead(1, 1));
+  commit_copies();
+  await_copies<1>();
   prepare();
 #pragma unroll 1
-  while (true) {
-    await_copies_but(ahead);
-    const int64_t oldest = index - plan.ring_step;
-    work(Row<K>{share, oldest, offset - plan.ring_offset_step, oldest < end, filling});
-    if (unfetched + ahead <= 0) break;
-    fetch_next();
+  for (int i = 0;; ++i) {
+    work(row_ahead(0, i % 2));
+    if (i + 1 == plan.iterations) break;
+    if (i + 2 < plan.iterations) fetch(row_ahead(2, i % 2));
+    commit_copies();
+    await_copies<1>();
+    index += plan.step;
+    offset += plan.offset_step;
   }
 }
 

@@ -68,18 +68,15 @@ __device__ void split(const BackwardArgs& args, const Tables<K>& tables, const C
 
 template <class F>
 __global__ __launch_bounds__(kMaxThreads, full_blocks(F::kVariant.lean, true)) void backward(
-    const __grid_constant__ BackwardArgs given, const __grid_constant__ Plan plan) {
+    const __grid_constant__ BackwardArgs given, const __grid_constant__ Plan given_plan) {
+  const Plan plan = F::view(given_plan);
   const BackwardArgs args = F::view(given);
-  const Place place(plan, F::kVariant.pack);
+  const Place place(plan, F::kVariant);
   const Share<F::kVariant> share(plan, place.part, place.thread, place.phase);
   const Tables tables(plan, place, share);
   const ColumnSums<F::kVariant> sums(plan, place);
-  Team team(plan, place, share.valid);
+  Team team(plan, place, share);
   Values dscale = {}, dbias = {};
-  F::each_parameter([&](int i) {
-    tables.fetch(given.parameters[i]);
-    if (i >= kSumsInRegisters) sums.set(given.dparameters[i], dscale);
-  });
 
   const auto fetch = [&](const Row<F::kVariant>& row) {
     const CachePolicy policy = args.pass.stage == Stage::kReduce ? later_use() : last_use();
@@ -94,6 +91,14 @@ __global__ __launch_bounds__(kMaxThreads, full_blocks(F::kVariant.lean, true)) v
     row.fetch(args.branches[1], policy);
     row.fetch(args.seeds);
     row.fetch(args.row_scale);
+  };
+
+  const auto start = [&] {
+    F::each_parameter([&](int i) {
+      tables.fetch(given.parameters[i]);
+      if (i >= kSumsInRegisters) sums.set(given.dparameters[i], dscale);
+    });
+    team.start();
   };
 
   const auto prepare = [&] {
@@ -145,7 +150,7 @@ __global__ __launch_bounds__(kMaxThreads, full_blocks(F::kVariant.lean, true)) v
     row.write(args.dbranches[0], gradient);
   };
 
-  walk(plan, place, share, fetch, prepare, work);
+  walk(plan, place, share, fetch, start, prepare, work);
   if (args.pass.stage != Stage::kReduce) {
     sums.set(args.dparameters[kScale], dscale);
     sums.set(args.dparameters[kBias], dbias);

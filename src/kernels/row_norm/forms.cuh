@@ -19,6 +19,10 @@ struct Form {
     return kVariant.lean ? given.without_rare_fusions() : given;
   }
 
+  __device__ static row::Plan view(const row::Plan& given) {
+    return kKnowledge == Knowledge::kBare ? given.flat() : given;
+  }
+
   // Calls visit(index) for each parameter. Only a lean kernel has room to unroll that.
   template <class Visit>
   __device__ __forceinline__ static void each_parameter(Visit visit) {
@@ -38,7 +42,7 @@ auto choose_form(const Args& args, DType dtype, const row::Plan& plan, Pick pick
   using enum Knowledge;
   using enum DType;
   const auto [pack, lean] = plan.variant;
-  if (lean && !plan.streamed() && args == args.bare(dtype)) {
+  if (lean && !plan.streamed() && plan.strands == 1 && args == args.bare(dtype)) {
     if (dtype == kF32) return pick(Form<4, kBare, kF32>{});
     if (pack == 8 && dtype == kBF16) return pick(Form<8, kBare, kBF16>{});
     if (pack == 8) return pick(Form<8, kBare, kF16>{});

@@ -59,13 +59,13 @@ __device__ float2 measure(bool centered, Team& team, const Share<K>& share, cons
 
 template <class F>
 __global__ __launch_bounds__(kMaxThreads, full_blocks(F::kVariant.lean, false)) void forward(
-    const __grid_constant__ ForwardArgs given, const __grid_constant__ Plan plan) {
+    const __grid_constant__ ForwardArgs given, const __grid_constant__ Plan given_plan) {
+  const Plan plan = F::view(given_plan);
   const ForwardArgs args = F::view(given);
-  const Place place(plan, F::kVariant.pack);
+  const Place place(plan, F::kVariant);
   const Share<F::kVariant> share(plan, place.part, place.thread, place.phase);
   const Tables tables(plan, place, share);
-  Team team(plan, place, share.valid);
-  F::each_parameter([&](int i) { tables.fetch(given.parameters[i]); });
+  Team team(plan, place, share);
 
   const auto fetch = [&](const Row<F::kVariant>& row) {
     const CachePolicy policy = args.pass.stage == Stage::kReduce ? later_use() : last_use();
@@ -76,6 +76,11 @@ __global__ __launch_bounds__(kMaxThreads, full_blocks(F::kVariant.lean, false)) 
     row.fetch(args.residual, policy);
     row.fetch(args.seeds);
     row.fetch(args.row_scale);
+  };
+
+  const auto start = [&] {
+    F::each_parameter([&](int i) { tables.fetch(given.parameters[i]); });
+    team.start();
   };
 
   const auto prepare = [&] {
@@ -119,7 +124,7 @@ __global__ __launch_bounds__(kMaxThreads, full_blocks(F::kVariant.lean, false)) 
     if (args.y[0].data) finish(0, values);
   };
 
-  walk(plan, place, share, fetch, prepare, work);
+  walk(plan, place, share, fetch, start, prepare, work);
   team.close();
 }
 
