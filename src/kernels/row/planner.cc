@@ -3,16 +3,13 @@
 #include <algorithm>
 #include <bit>
 #include <climits>
+#include <cmath>
 
 namespace jax_norm::row {
 namespace {
 
 constexpr int kReservedBytes = 1024;  // Of shared memory, by the driver for each block.
 constexpr int kMaxResidentBlocks = 16;
-
-// Short-lived blocks keep DRAM about 5% busier than persistent ones, which drift apart. One row
-// pays for a block's start, unless it is a single 16-bit array.
-constexpr int short_life(const Problem& problem) { return problem.row_bytes > 2 ? 1 : 4; }
 
 // A plan's cost is its time over that of the best conceivable one, less 1. These weights are fitted
 // to sweeps on an H100.
@@ -21,10 +18,10 @@ constexpr double kIdleRegisters = 0.1;  // Squared.
 constexpr double kIdleChip = 0.8;       // Multiprocessors without a block.
 constexpr double kCluster = 0.03;
 constexpr double kBarrier = 0.03;
-constexpr double kLargeBlock = 0.012;  // Of kMaxThreads, in a forward kernel.
-constexpr double kPartialBytes = 0.1;  // For each byte of input.
+constexpr double kBlockSize = 0.008;  // For each doubling away from 96 threads, or 256 in backward.
+constexpr double kPartialBytes = 0.8;  // For each byte of input.
 constexpr double kPersistence = 0.05;
-constexpr double kLoneTeam = 0.02;  // Shares its tables with no other, and lives briefly.
+constexpr double kLoneTeam = 0.015;  // Shares its tables with no other, and lives briefly.
 
 class Search {
  public:
@@ -61,9 +58,10 @@ class Search {
                                               : side_by_side * device_.multiprocessors;
     if (resident == 0) return;
 
-    // Column sums would cost a partial for each block, and a cluster of large blocks must wait
-    // until all of its places are free.
-    const int64_t brief = ceil_div(steps, short_life(problem_));
+    // Short-lived blocks keep DRAM about 5% busier than persistent ones, which drift apart. But
+    // column sums would cost a partial for each, and a cluster of large blocks must wait until all
+    // of its places are free.
+    const int64_t brief = ceil_div(steps, short_life(*plan));
     const bool is_brief = problem_.sums == 0 && side_by_side >= (choice.clustered ? 4 : 2) &&
                           brief * chunk_blocks >= (plan->parts > 1 ? 5 : 2) * resident &&
                           brief <= INT_MAX / chunk_blocks;
@@ -73,6 +71,19 @@ class Search {
     if (!plan) return;
     const double cost = cost_of(*plan, resident);
     if (!best || cost < least_) best = plan, least_ = cost;
+  }
+
+  // The lanes of a team that have elements, as a share.
+  double useful_lanes(const Plan& plan) const {
+    return static_cast<double>(threads_for(problem_)) / plan.team_threads / plan.parts;
+  }
+
+  // The rows that pay for a block's start. That takes more where instructions are scarce.
+  int short_life(const Plan& plan) const {
+    const bool is_light = problem_.row_bytes <= 2;
+    const bool starts_dearly = useful_lanes(plan) < 0.95 || (is_light && plan.teams == 1);
+    return (is_light || plan.variant.pack == 8 ? 2 : 1) * (starts_dearly ? 2 : 1) *
+           (plan.variant.lean ? 1 : 2);
   }
 
   // The fewest chunks that come close to filling every wave.
@@ -92,7 +103,7 @@ class Search {
   double cost_of(const Plan& plan, int64_t resident) const {
     const double rows = plan.shape.all_rows(), blocks = plan.blocks();
     const double bytes = std::max(problem_.row_bytes, 2);
-    const double useful = double(threads_for(problem_)) / plan.team_threads / plan.parts;
+    const double useful = useful_lanes(plan);
     const double running = std::min<double>(blocks, resident) / device_.multiprocessors;
     const int room = kMaxThreads * full_blocks(problem_.variant.lean, problem_.backward);
     const double idle_registers = 1 - running * plan.threads() * useful / room;
@@ -101,7 +112,7 @@ class Search {
            kIdleRegisters * idle_registers * idle_registers +
            kIdleChip * std::max(1 - running, 0.0) + kCluster * plan.clustered +
            kBarrier * (plan.groups > 1) +
-           kLargeBlock * !problem_.backward * plan.threads() / kMaxThreads +
+           kBlockSize * std::abs(std::log2(plan.threads() / (problem_.backward ? 256.0 : 96.0))) +
            kPartialBytes * problem_.sums * 8 * blocks / plan.parts / (rows * bytes) +
            (plan.interleaved ? kPersistence : kLoneTeam / plan.teams);
   }
