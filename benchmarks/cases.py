@@ -15,11 +15,14 @@ class Case:
     add: bool = False  # After batch norm, and before the others.
     dropout: bool = False
     channels_first: bool = False
+    groups: int = 32
+    mapped: bool = False  # In JAX, one sample at a time under vmap.
 
     def __str__(self) -> str:
         fusions = ["dropout"] * self.dropout + ["add"] * self.add + [self.activation or ""]
         words = [self.norm, "_".join(filter(None, fusions)), "x".join(map(str, self.shape))]
-        return " ".join(filter(None, words + [self.dtype] + ["nchw"] * self.channels_first))
+        words += [self.dtype] + ["nchw"] * self.channels_first + ["vmap"] * self.mapped
+        return " ".join(filter(None, words))
 
     @property
     def family(self) -> str:
@@ -55,6 +58,11 @@ SUITE = [
     Case("batch", (128, 7, 7, 512), activation="relu"),
     Case("batch", (64, 256, 56, 56), "float32", channels_first=True),
     Case("batch", (8192, 2048), "float32"),
+    Case("group", (16, 64, 64, 320), activation="silu"),
+    Case("group", (16, 32, 32, 640), activation="silu"),
+    Case("group", (16, 16, 16, 1280), activation="silu"),
+    Case("group", (2, 512, 512, 128), activation="silu"),
+    Case("group", (16, 320, 64, 64), activation="silu", channels_first=True),
     Case("layer", (32768, 768)),
     Case("layer", (16384, 4096)),
     Case("layer", (16384, 1024), "float32"),
@@ -72,6 +80,9 @@ AWKWARD = [
     Case("batch", (1_000_000, 3), "float32"),
     Case("batch", (50_000, 267), activation="relu"),
     Case("batch", (128, 512, 7, 7), activation="relu", channels_first=True),
+    Case("group", (1024, 512), "float32", groups=8),
+    Case("group", (1, 128, 128, 512), activation="silu"),
+    Case("group", (16, 320, 64, 64), activation="silu", channels_first=True, mapped=True),
     Case("layer", (200_000, 96)),
     Case("layer", (50_000, 267)),
     Case("layer", (16384, 1152)),

@@ -33,7 +33,17 @@ def ours(case: Case, backward: bool) -> Workload:
         outputs = norm(*arrays, **params, **dropout, implementation="cuda")
         return outputs if case.add else (outputs,), None
 
-    return _workload(case, batch if case.norm == "batch" else row, backward)
+    def group(_: Any, params: Any, x: jax.Array) -> Any:
+        options: dict[str, Any] = {
+            "num_groups": case.groups,
+            "feature_axis": case.axis - case.mapped,
+        }
+        options |= {"activation": case.activation, "implementation": "cuda", **params}
+        norm: Any = functools.partial(jax_norm.group_norm, **options)
+        return ((jax.vmap(norm) if case.mapped else norm)(x),), None
+
+    layers: dict[str, Layer] = {"batch": batch, "group": group}
+    return _workload(case, layers.get(case.norm, row), backward)
 
 
 def flax(case: Case, backward: bool) -> Workload:
@@ -49,7 +59,15 @@ def flax(case: Case, backward: bool) -> Workload:
         layer = (nn.LayerNorm if case.norm == "layer" else nn.RMSNorm)(1e-5, dtype=case.dtype)
         return (layer.apply({"params": params}, x), x)[: case.outputs], None
 
-    return _workload(case, batch if case.norm == "batch" else row, backward)
+    def group(_: Any, params: Any, x: jax.Array) -> Any:
+        # Flax's layer takes only channels-last.
+        layer = nn.GroupNorm(case.groups, epsilon=1e-5, dtype=case.dtype)
+        y: Any = layer.apply({"params": params}, jnp.moveaxis(x, case.axis, -1))
+        y = getattr(nn, case.activation)(y) if case.activation else y
+        return (jnp.moveaxis(y, -1, case.axis),), None
+
+    layers: dict[str, Layer] = {"batch": batch, "group": group}
+    return _workload(case, layers.get(case.norm, row), backward)
 
 
 def copy(nbytes: int) -> Workload:

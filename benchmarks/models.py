@@ -13,12 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import timing
+from benchmarks.decoder import Decoder
 from benchmarks.resnet import ResNet50
 from benchmarks.transformer import WIDTH, Transformer
 
 # Each model, and the shape of its input.
 MODELS: dict[str, tuple[Callable[[bool], nn.Module], tuple[int, ...]]] = {
     "ResNet-50": (ResNet50, (128, 224, 224, 3)),
+    "decoder": (Decoder, (8, 32, 32, 4)),
     "transformer": (Transformer, (32, 1024, WIDTH)),
 }
 
@@ -38,15 +40,20 @@ def draw_variables(model: nn.Module, inputs: jax.Array) -> Any:
     return jax.device_put(jax.tree.map_with_path(draw, shapes))
 
 
+def loss_for(outputs: jax.Array, labels: jax.Array) -> jax.Array:
+    """Cross-entropy for logits. An image is to match the grey that its label stands for."""
+    if outputs.ndim == 2:
+        return -jnp.take_along_axis(nn.log_softmax(outputs), labels[:, None], 1).mean()
+    return jnp.square(outputs - labels[:, None, None, None] / 1000).mean()
+
+
 class Trainer:
     def __init__(self, model: nn.Module, inputs: jax.Array, labels: jax.Array) -> None:
         def step(variables: Any, inputs: jax.Array, labels: jax.Array) -> Any:
             def loss_of(params: Any) -> Any:
                 given = variables | {"params": params}
-                logits, state = model.apply(given, inputs, mutable=["batch_stats"])
-                return -jnp.take_along_axis(
-                    nn.log_softmax(logits), labels[:, None], 1
-                ).mean(), state
+                outputs, state = model.apply(given, inputs, mutable=["batch_stats"])
+                return loss_for(outputs, labels), state
 
             (loss, state), grads = jax.value_and_grad(loss_of, has_aux=True)(variables["params"])
             params = jax.tree.map(lambda p, g: p - 0.01 * g, variables["params"], grads)

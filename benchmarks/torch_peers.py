@@ -52,7 +52,12 @@ def _layer(case: Case) -> Layer:
             return (F.layer_norm(x, scale.shape, scale, bias, 1e-5), x)[: case.outputs]
         return (F.rms_norm(x, scale.shape, scale, 1e-5), x)[: case.outputs]
 
-    return batch if case.norm == "batch" else row
+    def group(scale: Any, bias: Any, x: Any) -> Any:
+        y = F.group_norm(x, case.groups, scale, bias)
+        return (getattr(F, case.activation)(y) if case.activation else y,)
+
+    layers: dict[str, Layer] = {"batch": batch, "group": group}
+    return layers.get(case.norm, row)
 
 
 def _workload(case: Case, layer: Layer, backward: bool) -> Workload:

@@ -98,6 +98,26 @@ def test_added_row_norms(norm, arguments, error, message):
         jax.eval_shape(lambda: norm(**{"x": X, "residual": X} | arguments))
 
 
+GROUPS = [
+    (dict(num_groups=3), ValueError, "num_groups must divide x's 8 channels, got 3"),
+    (dict(num_groups=0), ValueError, "num_groups must be at least 1"),
+    (dict(num_groups=None), TypeError, "num_groups must be a static int"),
+    (dict(num_groups=2.0), TypeError, "num_groups must be a static int"),
+    (dict(scale=np.ones(2, f32)), ValueError, r"scale must .* x's 8 channels.* got \(2,\)"),
+    (dict(pre_bias=np.ones((3, 8), f32)), ValueError, r"pre_bias must .*\(4, 8\).* got \(3, 8\)"),
+    (dict(post_scale=X), ValueError, "post_scale must have the shape"),
+    (dict(feature_axis=3), ValueError, r"feature_axis must be in \[-3, 3\)"),
+    (dict(feature_axis=(1, 2)), TypeError, "feature_axis must be an int"),
+    (dict(mask=True, implementation="cuda"), ValueError, "'cuda' has no kernel for a mask"),
+]
+
+
+@pytest.mark.parametrize(("arguments", "error", "message"), EVERY_NORM + GROUPS)
+def test_group_norm(arguments, error, message):
+    with pytest.raises(error, match=message):
+        jax.eval_shape(lambda: jax_norm.group_norm(**{"x": X, "num_groups": 2} | arguments))
+
+
 @pytest.mark.parametrize(("arguments", "error", "message"), BATCH + TRAINING)
 def test_batch_norm(arguments, error, message):
     with pytest.raises(error, match=message):

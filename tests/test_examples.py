@@ -58,7 +58,8 @@ def test_documentation(page):
 
 
 @pytest.mark.parametrize(
-    ("name", "parameters"), [("ResNet-50", 25_557_032), ("transformer", 85_825_000)]
+    ("name", "parameters"),
+    [("ResNet-50", 25_557_032), ("decoder", 33_685_507), ("transformer", 85_825_000)],
 )
 def test_the_benchmarks_two_models_are_one(monkeypatch, name, parameters):
     monkeypatch.syspath_prepend(ROOT)

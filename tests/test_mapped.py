@@ -3,12 +3,18 @@
 import jax
 import jax.numpy as jnp
 import pytest
+from group_oracle import UNET, GroupCase
 from jax.sharding import AxisType, PartitionSpec
 from oracle import assert_close
 from row_oracle import EVERYTHING, RowCase
 
 cases = pytest.mark.parametrize(
-    "case", [RowCase((4, 3, 8), arrays=EVERYTHING, activation="silu")], ids=str
+    "case",
+    [
+        RowCase((4, 3, 8), arrays=EVERYTHING, activation="silu"),
+        GroupCase((4, 3, 8), groups=2, arrays=UNET),
+    ],
+    ids=str,
 )
 
 

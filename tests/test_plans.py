@@ -7,16 +7,17 @@ import pytest
 from devices import DEVICES
 
 from jax_norm import _native
+from jax_norm._group.stages import fits_a_block
 
 Stage = _native.Stage
 
 
-def plan_for(shape, device="H100", stage=Stage.FUSED, size=2, kept=1, late=0):
+def plan_for(shape, device="H100", stage=Stage.FUSED, size=2, kept=1, late=0, group=1):
     """Returns the pack too. `kept` and `late` count input arrays."""
     pack = _native.choose_pack(_native.Shape(*shape), size, aligned=True)
     slot = max(4, pack * size)
     problem = _native.Problem(
-        _native.Shape(*shape), pack, size, kept * slot, late * slot, pack * size, late > 0
+        _native.Shape(*shape), pack, size, kept * slot, late * slot, pack * size, late > 0, group
     )
     return _native.make_plan(problem, _native.Device(*DEVICES[device]), stage), pack
 
@@ -69,6 +70,20 @@ def test_the_largest_tile_fits_the_smallest_device(stage):
     """Backward of add+SiLU from bfloat16 to float32."""
     problem = _native.Problem(_native.Shape(1, 10**6, 64, 1), 4, 2, 8 + 16 + 16, 0, 24, True)
     assert _native.make_plan(problem, _native.Device(*DEVICES["A10"]), stage) is not None
+
+
+@pytest.mark.parametrize("stage", list(Stage))
+@pytest.mark.parametrize("inner", [1, 7, 4096])
+def test_a_group_that_python_fuses_has_a_plan_of_whole_groups(inner, stage):
+    for group in filter(lambda group: fits_a_block(group, inner), range(2, 300)):
+        for groups, size in ((1, 2), (3, 4), (8, 2)):
+            plan, _ = plan_for((2, 100, groups * group, inner), "A10", stage, size, 2, group=group)
+            assert plan.slab_channels % group == 0 and plan.warps % plan.bands == 0
+
+
+@pytest.mark.parametrize("shape", [(1, 2**16, 320, 1), (1, 1, 320, 2**16)], ids=str)
+def test_one_sample_fills_the_device(shape):
+    assert plan_for(shape, group=10)[0].blocks >= 0.85 * DEVICES["H100"][0]
 
 
 def test_what_fits_on_chip_stays_there():

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from group_oracle import UNET, GroupCase
 from oracle import Case, assert_close, check
 from row_oracle import EVERYTHING, RowCase, in_float64
 from row_oracle import check as check_rows
@@ -14,6 +15,7 @@ CASES = [
     Case((12, 8), activation="silu", frozen=True),
     RowCase((5, 6), activation="relu"),
     RowCase((2, 3, 4), "rms", arrays=EVERYTHING, parameter_shape=(2, 1, 4), rate=0.25),
+    GroupCase((2, 3, 4), groups=2, arrays=UNET, activation="silu"),
 ]
 
 
@@ -179,7 +181,7 @@ def test_transform(implementation, transform, case):
     jax.tree.map(lambda a, e: assert_close(a, e, 5e-5), actual, jax.device_get(expected))
 
 
-@pytest.mark.parametrize("case", [CASES[0], CASES[-1]], ids=str)
+@pytest.mark.parametrize("case", [CASES[0], *CASES[-2:]], ids=str)
 @pytest.mark.parametrize("disable_jit", [False, True])
 def test_eager(implementation, disable_jit, case):
     inputs = case.draw()
@@ -202,4 +204,5 @@ def test_vmap_over_nothing(implementation):
 def test_jax_accepts_every_jaxpr(implementation):
     with jax.enable_checks():
         check(CASES[0], implementation)
+        check_rows(CASES[-2], implementation)
         check_rows(CASES[-1], implementation)

@@ -182,11 +182,7 @@ class _Request:
     def run_kernels(self, sync: Sync | None) -> Arrays:
         shape = self.collapsed_shape()
         assert shape is not None
-        # A kernel's input and output have one dtype, or one of them is float32.
-        dtype = self.unrounded
-        if checks.promote(self.x.dtype, dtype) not in (self.x.dtype, dtype):
-            dtype = np.dtype(jnp.float32)
-
+        dtype = reference.kernel_dtype(self.x.dtype, self.unrounded)
         inputs = {"x": self.x.reshape(shape)}
         if self.residual is not None:
             inputs["residual"] = self.residual.astype(dtype).reshape(shape)

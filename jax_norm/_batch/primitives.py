@@ -26,24 +26,33 @@ def _workspace_bytes(native: ModuleType, x: ShapedArray, results: Names) -> int:
     return native.SLAB_WORKSPACE_BYTES
 
 
-def _primitive(
-    name: str, function: Callable[..., Arrays], always: Names = (), gradients: Names = ()
+def slab_primitive(
+    target: str, function: Callable[..., Arrays], always: Names = (), gradients: Names = ()
 ) -> Primitive:
     def written(wanted: Names) -> Names:
         return (*always, "y") if "gate" in wanted else always
 
-    target = f"jax_norm_batch_{name}"
-    return Primitive(Kernel(target, function, _describe, _workspace_bytes, written, gradients))
+    return Primitive(
+        Kernel(
+            f"jax_norm_{target}",
+            function,
+            _describe,
+            _workspace_bytes,
+            written,
+            gradients,
+            compact=("scale", "bias", "pre_bias"),
+        )
+    )
 
 
 MOMENTS = ("mean", "var")
 SUMS = ("dscale", "dbias")
 
-forward = _primitive("forward", reference.forward, always=MOMENTS)
-stats = _primitive("stats", reference.stats, always=MOMENTS)
-apply = _primitive("apply", reference.apply)
-backward = _primitive("backward", reference.backward, always=SUMS, gradients=("dy",))
-backward_reduce = _primitive(
-    "backward_reduce", reference.backward_reduce, always=SUMS, gradients=("dy",)
+forward = slab_primitive("batch_forward", reference.forward, always=MOMENTS)
+stats = slab_primitive("batch_stats", reference.stats, always=MOMENTS)
+apply = slab_primitive("batch_apply", reference.apply)
+backward = slab_primitive("batch_backward", reference.backward, always=SUMS, gradients=("dy",))
+backward_reduce = slab_primitive(
+    "batch_backward_reduce", reference.backward_reduce, always=SUMS, gradients=("dy",)
 )
-backward_apply = _primitive("backward_apply", reference.backward_apply, gradients=("dy",))
+backward_apply = slab_primitive("batch_backward_apply", reference.backward_apply, gradients=("dy",))

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_norm._core import activation as act
-from jax_norm._core import moments
+from jax_norm._core import checks, moments
 from jax_norm._core.kernel import Arrays
 
 _POSITIONS = (-3, -1)
@@ -25,6 +25,7 @@ class Options:
     dtype: np.dtype  # Of y and the residual.
     frozen: bool = False  # The statistics do not depend on x.
     count: int = 0  # For backward_apply: the values behind a channel's statistics, on all devices.
+    group: int = 1  # For group norm: the channels that share statistics.
 
     def attributes(self) -> dict[str, Any]:
         return {
@@ -33,6 +34,7 @@ class Options:
             "dtype": self.dtype.name,
             "frozen": self.frozen,
             "count": np.float32(self.count),
+            "group": np.int32(self.group),
         }
 
 
@@ -86,10 +88,26 @@ def backward_apply(options: Options, **operands: jax.Array) -> Arrays:
 
 
 def backward(options: Options, **operands: jax.Array) -> Arrays:
-    outer, _, inner = operands["x"].shape[-3:]
     sums = backward_reduce(options, **operands)
     through_y = {} if options.frozen else sums
-    return sums | _input_gradients(options, operands | through_y, outer * inner)
+    return sums | _input_gradients(options, operands | through_y, positions(operands["x"]))
+
+
+def through_output(options: Options, saved: Arrays, sums: Arrays) -> Arrays:
+    """The gradients that reach the moments through y, from dscale and dbias."""
+    inverse_std = gain(options.epsilon, saved["var"])
+    factor = gain(options.epsilon, saved["var"], saved.get("scale"))
+    return {"dmean": -factor * sums["dbias"], "dvar": -0.5 * factor * inverse_std * sums["dscale"]}
+
+
+def positions(x: jax.Array) -> int:
+    """A channel's values in one sample."""
+    return x.shape[-3] * x.shape[-1]
+
+
+def kernel_dtype(x: np.dtype, y: np.dtype) -> np.dtype:
+    """A kernel's input and output have one dtype, or one of them is float32."""
+    return y if checks.promote(x, y) in (x, y) else np.dtype(jnp.float32)
 
 
 def _input_gradients(options: Options, operands: Arrays, count: int) -> Arrays:

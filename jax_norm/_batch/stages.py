@@ -55,7 +55,7 @@ class _Norm:
         else:
             x = inputs["x"]
             local = primitives.stats({"x": x}, MOMENTS, *how)
-            count = jnp.full_like(local["mean"], _count(x))
+            count = jnp.full_like(local["mean"], reference.positions(x))
             mean, var, _ = self.sync.merge(Moments(**local, count=count))
             results = {"mean": mean, "var": var}
             results |= primitives.apply(inputs | results, applied, *how)
@@ -77,13 +77,17 @@ class _Norm:
         if self.sync is None:
             results = primitives.backward(saved, applied + SUMS, *how, dy | dmoments)
             if self.options.frozen:
-                results |= self._through_output(saved, results)
+                results |= reference.through_output(self.options, saved, results)
         else:
             # dscale and dbias stay local, as every parameter's gradient does. What is summed is
             # the moments' gradient, in which each device's own scale has a part.
             results = primitives.backward_reduce(saved, SUMS, *how, dy)
-            totals = self.sync.sum_gradients(self._through_output(saved, results), dmoments)
-            whole = dataclasses.replace(self.options, count=_count(saved["x"]) * self.sync.size)
+            totals = self.sync.sum_gradients(
+                reference.through_output(self.options, saved, results), dmoments
+            )
+            whole = dataclasses.replace(
+                self.options, count=reference.positions(saved["x"]) * self.sync.size
+            )
             results |= primitives.backward_apply(
                 saved, applied, whole, self.demands_kernel, dy | totals
             )
@@ -94,13 +98,3 @@ class _Norm:
             name: results[f"d{name}"].astype(dtypes.get(name, self.options.dtype))
             for name in wanted
         }
-
-    def _through_output(self, saved: Arrays, sums: Arrays) -> Arrays:
-        """The gradients that reach the moments through y."""
-        inverse_std = reference.gain(self.options.epsilon, saved["var"])
-        gain = reference.gain(self.options.epsilon, saved["var"], saved.get("scale"))
-        return {"dmean": -gain * sums["dbias"], "dvar": -0.5 * gain * inverse_std * sums["dscale"]}
-
-
-def _count(x: jax.Array) -> int:
-    return x.shape[0] * x.shape[2]

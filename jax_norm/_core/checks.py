@@ -94,6 +94,17 @@ def axes(name: str, value: Any, rank: int) -> tuple[int, ...]:
     return result
 
 
+def count(name: str, value: Any) -> int:
+    """A positive int."""
+    try:
+        result = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a static int, got {value!r}") from None
+    if result < 1:
+        raise ValueError(f"{name} must be at least 1, got {value}")
+    return result
+
+
 def number(name: str, value: Any, at_most: float = math.inf, at_least: float = 0) -> float:
     """A finite number, known while tracing."""
     if isinstance(value, jax.core.Tracer):

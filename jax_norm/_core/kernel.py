@@ -34,6 +34,7 @@ class Kernel:
       gradients: For a backward kernel, the operands that it is linear in and cannot do without.
       shared: For a kernel whose rows, on the third axis from the end, do not affect each other:
         the arrays that serve all rows. Where none of them is mapped, vmap only adds rows.
+      compact: The operands whose batch axes may instead all have size 1. vmap does not copy those.
     """
 
     target: str
@@ -43,6 +44,7 @@ class Kernel:
     written: Callable[[Names], Names] = lambda results: ()
     gradients: Names = ()
     shared: Names = ()
+    compact: Names = ()
 
 
 @dataclasses.dataclass(frozen=True)

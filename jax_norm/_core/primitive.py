@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -66,11 +67,19 @@ class Primitive:
             return self._primitive.bind(*arrays, call=call), [None] * len(call.results)
         operands = dict(zip(call.operands, zip(arrays, dims, strict=True), strict=True))
 
+        x = [size for i, size in enumerate(arrays[0].shape) if i != dims[0]]
+
         def at_front(name: str) -> jax.Array:
-            return batching.bdim_at_front(*operands[name], axis.size, axis.explicit_mesh_axis)
+            array, dim = operands[name]
+            is_compact = name in self._kernel.compact
+            if is_compact and dim is None and math.prod(array.shape[: len(x) - 3]) == 1:
+                return array[None]
+            array = batching.bdim_at_front(array, dim, axis.size, axis.explicit_mesh_axis)
+            if is_compact:
+                array = jnp.broadcast_to(array, (axis.size, *x[:-3], *array.shape[len(x) - 2 :]))
+            return array
 
         shared = self._kernel.shared
-        x = [size for i, size in enumerate(arrays[0].shape) if i != dims[0]]
         own = [*call.results, *(name for name, (_, dim) in operands.items() if dim is not None)]
         if not shared or len(x) > 3 or axis.explicit_mesh_axis or set(own) & set(shared):
             results = self._bind({name: at_front(name) for name in operands}, call)

@@ -1,4 +1,5 @@
-// Batch norm's six custom calls: fused, reduce and apply, in each direction.
+// Batch norm's six custom calls: fused, reduce and apply, in each direction. And group norm's
+// two, which run the same kernels.
 #include "kernels/batch_norm/batch_norm.h"
 
 #include "bindings/handlers.h"
@@ -47,13 +48,23 @@ class Reader {
     return static_cast<uint8_t*>(call_.buffer("gate", need, is_result, ffi::U8, bytes));
   }
 
+  // One for each sample, or one for all.
+  Parameter parameter(std::string_view name) {
+    const bool is_shared = call_.elements_of(name) == args_.shape.channels;
+    const auto [data, dtype] = call_.floats(name, kOptional, /*is_result=*/false,
+                                            is_shared ? args_.shape.channels : channels());
+    return {data, dtype, is_shared};
+  }
+
+  int group() {
+    const int32_t size = call_.attribute<int32_t>("group");
+    const bool divides = size > 0 && size <= 512 && args_.shape.channels % size == 0;
+    call_.require(divides, "group", "must divide the channels, and be at most 512");
+    return size;
+  }
+
  private:
   int64_t channels() const { return args_.shape.samples * args_.shape.channels; }
-
-  Parameter parameter(std::string_view name) {
-    const auto [data, dtype] = call_.floats(name, kOptional, /*is_result=*/false, channels());
-    return {data, dtype};
-  }
 
   Call& call_;
   const batch_norm::Common& args_;
@@ -113,6 +124,31 @@ ffi::Error backward(Call& call, cudaStream_t stream) {
   return run(call, args, needs_one_pass ? Stage::kReduce : kStage, stream);
 }
 
+ffi::Error group_forward(Call& call, cudaStream_t stream) {
+  batch_norm::ForwardArgs args = {};
+  Reader read(call, args);
+  args.group = read.group();
+  args.pre_bias = read.parameter("pre_bias");
+  args.mean = read.per_channel("mean", kRequired, /*is_result=*/true);
+  args.var = read.per_channel("var", kRequired, /*is_result=*/true);
+  args.excess = read.per_channel("excess", kOptional, /*is_result=*/true);
+  args.y = read.output("y", kOptional, args.y_dtype);
+  return run(call, args, args.y ? Stage::kFused : Stage::kReduce, stream);
+}
+
+ffi::Error group_backward(Call& call, cudaStream_t stream) {
+  batch_norm::BackwardArgs args = {};
+  Reader read(call, args);
+  args.group = read.group();
+  args.mean = read.per_channel("mean", kRequired, /*is_result=*/false);
+  args.var = read.per_channel("var", kRequired, /*is_result=*/false);
+  args.dy = read.input("dy", kRequired, args.y_dtype);
+  args.dscale = read.per_channel("dscale", kRequired, /*is_result=*/true);
+  args.dbias = read.per_channel("dbias", kRequired, /*is_result=*/true);
+  args.dx = read.output("dx", kOptional, args.x_dtype);
+  return run(call, args, args.dx ? Stage::kFused : Stage::kReduce, stream);
+}
+
 }  // namespace
 
 Handlers batch_norm_handlers() {
@@ -121,7 +157,9 @@ Handlers batch_norm_handlers() {
           {"jax_norm_batch_apply", handler<forward<Stage::kApply>>},
           {"jax_norm_batch_backward", handler<backward<Stage::kFused>>},
           {"jax_norm_batch_backward_reduce", handler<backward<Stage::kReduce>>},
-          {"jax_norm_batch_backward_apply", handler<backward<Stage::kApply>>}};
+          {"jax_norm_batch_backward_apply", handler<backward<Stage::kApply>>},
+          {"jax_norm_group_forward", handler<group_forward>},
+          {"jax_norm_group_backward", handler<group_backward>}};
 }
 
 }  // namespace jax_norm

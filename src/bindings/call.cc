@@ -86,6 +86,11 @@ std::pair<void*, DType> Call::floats(std::string_view name, Need need, bool is_r
   return {check(name, found, need, to_ffi(dtype), elements), dtype};
 }
 
+int64_t Call::elements_of(std::string_view name) {
+  const auto found = find_operand(name);
+  return found ? found->element_count() : 0;
+}
+
 void* Call::workspace(int64_t bytes) {
   const auto buffer = find_result("workspace");
   require(buffer && static_cast<int64_t>(buffer->size_bytes()) >= bytes, "workspace",

@@ -34,6 +34,9 @@ class Call {
   // A buffer of any of the three float dtypes.
   std::pair<void*, DType> floats(std::string_view name, Need need, bool is_result,
                                  int64_t elements);
+  // Of an operand, or 0 if there is none.
+  int64_t elements_of(std::string_view name);
+
   void* workspace(int64_t bytes);
 
   template <class T>

@@ -34,11 +34,13 @@ void bind_slab_planner(nb::module_& module) {
       .def(nb::init<int64_t, int64_t, int64_t, int64_t>(), "samples"_a, "outer"_a, "channels"_a,
            "inner"_a);
   nb::class_<Problem>(module, "Problem")
-      .def(nb::init<Shape, int, int, int, int, int, bool>(), "shape"_a, "pack"_a, "element_bytes"_a,
-           "kept_bytes"_a, "late_bytes"_a, "written_bytes"_a, "has_residual"_a);
+      .def(nb::init<Shape, int, int, int, int, int, bool, int>(), "shape"_a, "pack"_a,
+           "element_bytes"_a, "kept_bytes"_a, "late_bytes"_a, "written_bytes"_a, "has_residual"_a,
+           "group"_a = 1);
   nb::class_<Plan>(module, "Plan")
       .def_ro("lanes", &Plan::lanes)
       .def_ro("warps", &Plan::warps)
+      .def_ro("bands", &Plan::bands)
       .def_ro("team", &Plan::team)
       .def_ro("teams", &Plan::teams)
       .def_ro("rounds", &Plan::rounds)

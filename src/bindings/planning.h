@@ -28,7 +28,8 @@ inline xla::ffi::Error from_cuda(cudaError_t error) {
 }
 
 inline xla::ffi::Error too_large() {
-  return xla::ffi::Error::InvalidArgument("jax_norm: x is too large for this device's grid");
+  return xla::ffi::Error::InvalidArgument(
+      "jax_norm: x, or a group of its channels, is too large for this device");
 }
 
 }  // namespace jax_norm

@@ -13,6 +13,7 @@ enum class Activation { kNone, kRelu, kSilu };
 struct Parameter {
   const void* data = nullptr;  // Null when absent.
   DType dtype = DType::kF32;
+  bool is_shared = false;  // All samples have the same one.
 };
 
 }  // namespace jax_norm

@@ -8,13 +8,20 @@
 
 namespace jax_norm::batch_norm {
 
+// `index` is the channel's in a (samples, channels) array.
+__device__ inline float load_own(const Common& args, const Parameter& parameter, int sample,
+                                 int64_t index, float if_absent) {
+  return load(parameter, index - (parameter.is_shared ? sample : 0) * args.shape.channels,
+              if_absent);
+}
+
 // What a channel's owner holds.
 struct Channel {
   float scale = 0, bias = 0, mean = 0, var = 0;
 
-  __device__ void load_parameters(const Common& args, int64_t index) {
-    scale = load(args.scale, index, 1.0f);
-    bias = load(args.bias, index, 0.0f);
+  __device__ void load_parameters(const Common& args, int sample, int64_t index) {
+    scale = load_own(args, args.scale, sample, index, 1.0f);
+    bias = load_own(args, args.bias, sample, index, 0.0f);
   }
 
   __device__ void load_moments(const Common& args, int64_t index) {

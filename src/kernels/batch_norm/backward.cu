@@ -3,6 +3,8 @@
 //
 //   dbias = sum(g)    dscale = r * sum(g * d)    dresidual = g
 //   dx = scale * r * (g - dbias / n) + d * (2 * dvar - scale * r^2 * dscale) / n + dmean / n
+//
+// In a group, scale * dbias and scale * dscale are averaged over the channels.
 #include "kernels/batch_norm/affine.cuh"
 #include "kernels/parts/activation.cuh"
 #include "kernels/parts/dispatch.cuh"
@@ -27,6 +29,7 @@ class Backward : public Variant {
   __device__ Backward(const Args& args, const slab::Plan& plan, int sample)
       : args_(args),
         plan_(plan),
+        sample_(sample),
         x_(args.x, 0),
         dy_(args.dy, x_.kSlotBytes),
         residual_(args.residual, x_.kSlotBytes + dy_.kSlotBytes),
@@ -65,7 +68,7 @@ class Backward : public Variant {
   }
 
   __device__ void load_channel(int64_t index) {
-    owned_.load_parameters(args_, index);
+    owned_.load_parameters(args_, sample_, index);
     owned_.load_moments(args_, index);
     if (args_.dmean) dmean_ = args_.dmean[index];
     if (args_.dvar) dvar_ = args_.dvar[index];
@@ -91,7 +94,8 @@ class Backward : public Variant {
     if (fusion.frozen) write_frozen(fusion, offset, g);
   }
 
-  __device__ void set_totals(float2 totals) {
+  template <class Channels>
+  __device__ void set_totals(const Channels&, float2 totals) {
     dbias_ = totals.x;
     dscale_ = totals.y * owned_.inverse_std(args_);
   }
@@ -106,7 +110,13 @@ class Backward : public Variant {
     const float r = owned_.inverse_std(args_);
     const float share = args_.inverse_count;
     const float slope = (2.0f * dvar_ - owned_.scale * r * (r * dscale_)) * share;
-    channels.template spread<1>({dbias_ * share, slope, dmean_ * share}, terms_);
+    float terms[] = {dbias_ * share, slope, dmean_ * share};
+    if (args_.group > 1) {
+      const float2 sums = channels.template fold<Sums>({-owned_.scale * r * terms[0], slope});
+      const float weight = reciprocal(args_.group);
+      terms[0] = 0.0f, terms[1] = sums.y * weight, terms[2] = sums.x * weight;
+    }
+    channels.template spread<1>(terms, terms_);
   }
 
   __device__ void apply(Fusion fusion, SharedAddress tile, SharedAddress, int64_t offset,
@@ -163,6 +173,7 @@ class Backward : public Variant {
 
   const Args& args_;
   const slab::Plan& plan_;
+  int sample_;
   Staged<X, V> x_;
   Staged<Y, V> dy_, residual_;
   Staged<uint8_t, 1> gate_;

@@ -3,6 +3,9 @@
 // Activation-sized arrays are (samples, outer, channels, inner), and the others (samples,
 // channels). x and dx have `x_dtype`; y, the residual and their gradients have `y_dtype`.
 //
+// Group norm is the same for each sample, with one more step: the statistics of x + pre_bias are
+// pooled over each `group` channels. A channel's `mean` is then what it subtracts from x.
+//
 // The gate is what add+ReLU keeps for backward: for each sample, gate_bytes() bytes, in which bit
 // i % 8 of byte i / 8 is set if the ReLU let element i through.
 #pragma once
@@ -20,6 +23,7 @@ struct Common {
   DType x_dtype, y_dtype;
   Activation activation;
   float epsilon;
+  int group = 1;
   float inverse_count;  // Of the values behind a channel's statistics, on all devices.
   const void* x;
   Parameter scale, bias;
@@ -31,6 +35,8 @@ struct Common {
 };
 
 struct ForwardArgs : Common {
+  Parameter pre_bias;
+  float* excess;  // Of x's mean in a channel over `mean`. It serves pre_bias's gradient.
   void* y;
 };
 

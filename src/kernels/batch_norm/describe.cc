@@ -21,7 +21,9 @@ slab::Problem describe_x(const Common& args, std::initializer_list<const void*> 
           .kept_bytes = slab::slot_bytes(pack * x_bytes),
           .late_bytes = 0,
           .written_bytes = 0,
-          .has_residual = args.residual || args.gate};
+          .has_residual = args.residual || args.gate,
+          .group = args.group,
+          .has_silu = args.activation == Activation::kSilu};
 }
 
 }  // namespace

@@ -19,8 +19,8 @@ class Forward : public Variant {
 
   float2 partials[Variant::kChannels] = {};
 
-  __device__ Forward(const Args& args, const slab::Plan& plan, int)
-      : args_(args), plan_(plan), x_(args.x, 0), residual_(args.residual, 0) {}
+  __device__ Forward(const Args& args, const slab::Plan& plan, int sample)
+      : args_(args), plan_(plan), sample_(sample), x_(args.x, 0), residual_(args.residual, 0) {}
 
   __device__ Fusion fusion() const {
     return {args_.activation, args_.residual != nullptr, args_.gate != nullptr};
@@ -50,7 +50,8 @@ class Forward : public Variant {
   __device__ void prefetch_to_l2(int64_t offset) const { x_.prefetch_to_l2(offset); }
 
   __device__ void load_channel(int64_t index) {
-    owned_.load_parameters(args_, index);
+    owned_.load_parameters(args_, sample_, index);
+    pre_bias_ = load_own(args_, args_.pre_bias, sample_, index, 0.0f);
     if (plan_.stage == slab::Stage::kApply) owned_.load_moments(args_, index);
   }
 
@@ -63,14 +64,22 @@ class Forward : public Variant {
     Moments::add(partials, x, tiles_before);
   }
 
-  __device__ void set_totals(float2 totals) {
+  template <class Channels>
+  __device__ void set_totals(const Channels& channels, float2 totals) {
     owned_.mean = totals.x;
     owned_.var = totals.y * args_.inverse_count;
+    if (args_.group > 1) {
+      const float2 pooled = channels.template fold<Moments>({owned_.mean + pre_bias_, owned_.var});
+      owned_.mean = pooled.x - pre_bias_;
+      owned_.var = pooled.y * reciprocal(args_.group);
+    }
+    excess_ = totals.x - owned_.mean;
   }
 
   __device__ void store_totals(int64_t index) const {
     args_.mean[index] = owned_.mean;
     args_.var[index] = owned_.var;
+    if (args_.excess) args_.excess[index] = excess_;
   }
 
   template <class Channels>
@@ -107,9 +116,11 @@ class Forward : public Variant {
 
   const Args& args_;
   const slab::Plan& plan_;
+  int sample_;
   Staged<X, V> x_;
   Staged<Y, V> residual_;
   Channel owned_;
+  float pre_bias_ = 0, excess_ = 0;
   Affine<Variant> affine_;
 };
 

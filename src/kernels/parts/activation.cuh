@@ -40,7 +40,7 @@ __device__ void through_activation(Activation activation, const float (&z)[V], f
 #pragma unroll
     for (int i = 0; i < V; ++i) {
       const float s = sigmoid(z[i]);
-      grad[i] *= s * fmaf(z[i], 1.0f - s, 1.0f);
+      grad[i] *= fmaf(z[i], fmaf(-s, s, s), s);
     }
   }
 }

@@ -7,8 +7,8 @@
 
 namespace jax_norm::slab {
 
-// The i-th warp from the last merges the i-th channel of every pack, while the first is free to
-// tend the grid's barrier. The threads of a merging warp's first row own its channels: they read
+// A band's i-th warp from the last merges the i-th channel of every pack, while the first is free
+// to tend the grid's barrier. The threads of a merging warp's first row own its channels: they read
 // the parameters, and write the statistics.
 template <class Op>
 class Channels {
@@ -21,8 +21,8 @@ class Channels {
   __device__ Channels(const Plan& plan, const Walk& walk, char* shared, void* workspace)
       : plan_(plan),
         walk_(walk),
-        role_(plan.warps - 1 - warp()),
-        channel_(walk.lane * V + role_),
+        role_(plan.layers - 1 - walk.layer),
+        channel_(column() * V + role_),
         shared_(shared),
         workspace_(workspace) {}
 
@@ -44,16 +44,19 @@ class Channels {
     __syncthreads();
     if (!merges()) return {};
 
-    const int rows = plan_.warps * plan_.warp_rows;
+    const int rows = plan_.layers * plan_.warp_rows;
     const int first_row = walk_.member * rows + walk_.row_in_warp;
     const float fewer = count(plan_.extra_rows, 1), more = fewer + kValuesPerPosition;
-    const float2* column = by_warp + role_ * 32;
-    Merger<Reducer> merger(*column);
-    for (int first = 0; first < plan_.warps; first += kMinWarps) {
+    const float2* own = by_warp + (band() * V + role_) * 32;
+    Merger<Reducer> merger(*own);
+    constexpr int kAtOnce = V > 1 ? kMinWarps : 4;
+#pragma unroll 1
+    for (int first = 0; first < plan_.layers; first += kAtOnce) {
 #pragma unroll
-      for (int w = first; w < first + kMinWarps; ++w) {
-        const bool has_more = first_row + w * plan_.warp_rows < plan_.extra_rows;
-        merger.add(column[w * V * 32], has_more ? more : fewer);
+      for (int layer = first; layer < first + kAtOnce; ++layer) {
+        if (V == 1 && layer >= plan_.layers) break;
+        const bool has_more = first_row + layer * plan_.warp_rows < plan_.extra_rows;
+        merger.add(own[layer * bands() * V * 32], has_more ? more : fewer);
       }
     }
     return merge_rows(merger, count(walk_.member * rows, rows));
@@ -66,7 +69,7 @@ class Channels {
   // From the partials that the team's blocks post to the slab's, in the owners.
   __device__ float2 merge_team(int round) const {
     if (!merges()) return {};
-    const int rows = plan_.warps * plan_.warp_rows;
+    const int rows = plan_.layers * plan_.warp_rows;
     const bool is_idle = walk_.row_in_warp >= plan_.warp_rows;
     const int members_after = plan_.team - 1 - walk_.row_in_warp;
     const int lines =
@@ -88,6 +91,20 @@ class Channels {
     return merge_rows(merger, count(0, plan_.team * rows));
   }
 
+  // Merges the owners' partials, as of one value each, over each group. All threads call it.
+  template <class GroupReducer>
+  __device__ float2 fold(float2 owned) const {
+    auto* partials = reinterpret_cast<float2*>(shared_ + plan_.fold_start);
+    if (is_owner()) partials[channel_] = owned;
+    __syncthreads();
+    if (!is_owner()) return {};
+    const float2* group = partials + plan_.by_group.quotient(channel_) * plan_.group;
+    Merger<GroupReducer> merger(*group);
+#pragma unroll 4
+    for (int i = 0; i < plan_.group; ++i) merger.add(group[i], 1.0f);
+    return merger.result();
+  }
+
   // Gives each thread, for each channel of its pack, the values that the channel's owner holds.
   // Each call in a round takes a table of its own, so that one barrier is enough.
   template <int kTable>
@@ -96,15 +113,16 @@ class Channels {
     struct alignas(V == 1 ? 4 : 16) Entry {
       float values[V];
     };
-    Entry* table = reinterpret_cast<Entry*>(shared_) + kTable * kTableRows * 32 + walk_.lane;
+    const int entries = 32 * bands();
+    Entry* table = reinterpret_cast<Entry*>(shared_) + kTable * kTableRows * entries + column();
 #pragma unroll
     for (int k = 0; k < kTableRows; ++k) {
-      if (in_first_row()) table[k * 32].values[role_] = owned[k];
+      if (in_first_row()) table[k * entries].values[role_] = owned[k];
     }
     __syncthreads();
 #pragma unroll
     for (int k = 0; k < kTableRows; ++k) {
-      const Entry entry = table[k * 32];
+      const Entry entry = table[k * entries];
 #pragma unroll
       for (int i = 0; i < V; ++i) values[k][i] = entry.values[i];
     }
@@ -112,9 +130,13 @@ class Channels {
 
  private:
   __device__ static int warp() { return threadIdx.x / 32; }
+  __device__ int bands() const { return V == 1 ? plan_.bands : 1; }
+  __device__ int band() const { return V == 1 ? walk_.band : 0; }
+  __device__ int column() const { return band() * plan_.lanes + walk_.lane; }
 
   __device__ Mailbox mailbox(int round) const {
-    return {plan_, workspace_, walk_.team * V + role_, plan_.teams * V, round};
+    return {plan_, workspace_, (walk_.team * bands() + band()) * V + role_,
+            plan_.teams * bands() * V, round};
   }
 
   // The values of one channel that `rows` adjacent rows of the team see, from row `first` on.

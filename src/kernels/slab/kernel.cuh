@@ -72,9 +72,9 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
       totals = channels.merge_team(round);
     }
 
-    if (plan.stage != Stage::kApply && channels.is_owner()) {
-      op.set_totals(totals);
-      if (walk.member == 0) op.store_totals(channels.index());
+    if (plan.stage != Stage::kApply) {
+      op.set_totals(channels, totals);
+      if (channels.is_owner() && walk.member == 0) op.store_totals(channels.index());
     }
     if (applies) {
       op.prepare(channels);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <numeric>
 
 namespace jax_norm::slab {
 namespace {
@@ -22,7 +23,13 @@ Step step_of(const Plan& plan, int64_t positions) {
 
 bool divide_work(Plan& plan, const Device& device) {
   const Shape& shape = plan.shape;
-  plan.slab_channels = plan.planar ? plan.lanes : plan.lanes * plan.pack;
+  const int room = plan.bands * plan.lanes * plan.pack_channels();
+  const int unit = std::lcm(plan.group, plan.pack_channels());
+  if (room < unit) return false;
+  plan.slab_channels = room / unit * unit;
+  plan.layers = plan.warps / plan.bands;
+  plan.by_bands = Divisor::of(plan.bands);
+  plan.by_group = Divisor::of(plan.group);
 
   const int64_t slabs_per_sample = ceil_div(shape.channels, plan.slab_channels);
   const int64_t slabs = shape.samples * slabs_per_sample;
@@ -46,7 +53,10 @@ bool lay_out_walk(Plan& plan) {
   plan.by_warp_rows = Divisor::of(plan.warp_rows);
   plan.lines = ceil_div(plan.team, plan.warp_rows);
   const int64_t positions = plan.shape.outer * inner_packs(plan);
-  const int64_t rows = int64_t{plan.team} * plan.warps * plan.warp_rows;
+  const int64_t rows = int64_t{plan.team} * plan.block_rows();
+  const int64_t boxes = int64_t{plan.teams} * plan.bands * plan.pack_channels();
+  const bool posts = plan.team > 1 && plan.stage != Stage::kApply;
+  if (posts && 2 * boxes * plan.lines * 32 * kPartialBytes > kWorkspaceBytes) return false;
   if (positions / rows > kMaxGrid / 2) return false;
   plan.whole_tiles = positions / rows;
   plan.extra_rows = positions % rows;
@@ -57,12 +67,14 @@ bool lay_out_walk(Plan& plan) {
 }
 
 bool lay_out_shared_memory(Plan& plan, const Problem& problem, const Device& device) {
-  const int pack_channels = plan.slab_channels / plan.lanes;
+  const int pack_channels = plan.pack_channels();
   const int depth = depth_for(problem.pack * problem.element_bytes);
   const int ring = std::min(depth, plan.tiles);
   plan.tile_bytes = problem.kept_bytes * plan.threads();
   plan.late_tile_bytes = problem.late_bytes * plan.threads();
-  plan.late_start = kTables * kTableRows * 32 * pack_channels * sizeof(float);
+  const int table_entries = 32 * plan.bands * pack_channels;
+  plan.fold_start = kTables * kTableRows * table_entries * sizeof(float);
+  plan.late_start = plan.fold_start + (plan.group > 1 ? table_entries * kPartialBytes : 0);
   plan.pinned_start = plan.late_start + ring * plan.late_tile_bytes;
 
   // The threads' partials take the ring's place between the passes.
@@ -88,6 +100,7 @@ std::optional<Plan> lay_out(const Problem& problem, const Device& device, Stage 
   plan.shape = problem.shape;
   plan.stage = stage;
   plan.pack = problem.pack;
+  plan.group = problem.group;
   plan.planar = problem.shape.inner > 1;
   const bool fits = divide_work(plan, device) && lay_out_walk(plan) &&
                     lay_out_shared_memory(plan, problem, device);

@@ -7,6 +7,8 @@
 //
 // A block moves through its positions a *tile* at a time: one *pack* of elements for each thread.
 // A warp is rows of `lanes` threads. The threads of a row share a position and differ in channel.
+// Where a pack has one channel, a block's warps may form *layers* of several *bands*, which also
+// differ in channel. A slab is made of whole *groups*, whose channels share their statistics.
 #pragma once
 
 #include <compare>
@@ -18,14 +20,14 @@
 
 namespace jax_norm::slab {
 
-constexpr int kMinWarps = 8;      // One to merge each channel of a pack.
+constexpr int kMinWarps = 8;      // One to merge each channel of a pack, where it has several.
 constexpr int kMaxWarps = 16;     // Leaves 128 registers a thread.
 constexpr int kMaxBlocks = 256;   // Of a launch whose teams merge. Bounds the workspace.
 constexpr int kPartialBytes = 8;  // Two floats.
 constexpr int kTables = 2;        // Of values that a channel's owner gives to all threads,
 constexpr int kTableRows = 3;     // and the values in each.
 
-// Two sets of mailbox slots, for any plan on any device.
+// Two sets of mailbox slots, for any plan without bands on any device.
 constexpr int kWorkspaceBytes = 2 * kMaxBlocks * kMinWarps * 32 * kPartialBytes;
 
 // Tiles in flight, a power of two. A multiprocessor needs about 32 KB on its way to hide DRAM.
@@ -55,6 +57,8 @@ struct Problem {
   int late_bytes;     // The same for the inputs that only the second pass reads.
   int written_bytes;  // Of output, a thread and tile.
   bool has_residual;
+  int group = 1;  // Channels in each.
+  bool has_silu = false;
   auto operator<=>(const Problem&) const = default;
 };
 
@@ -63,6 +67,7 @@ struct Choice {
   int lanes;
   int warps;
   int team;
+  int bands = 1;
 };
 
 // A move by some number of positions.
@@ -80,13 +85,15 @@ struct Plan : Choice {
   int pack;
   bool planar;  // A pack lies along the inner axis, in one channel, rather than across channels.
 
+  int group;
+  int layers;
   int slab_channels;
   int slabs;
   int teams;
   int rounds;
   int warp_rows;
   int lines;  // Of a mailbox.
-  Divisor by_lanes, by_warp_rows, by_teams, by_slabs_per_sample, by_inner_packs;
+  Divisor by_lanes, by_warp_rows, by_teams, by_slabs_per_sample, by_inner_packs, by_bands, by_group;
 
   // Every thread has `whole_tiles`, and the team's first `extra_rows` rows have one more.
   int tiles;
@@ -96,11 +103,14 @@ struct Plan : Choice {
   int pinned;  // The first tiles, which stay in shared memory until the second pass.
   int ahead;   // Tiles of the next round that start towards L2 while the team meets.
 
-  // Shared memory holds the tables, the late inputs' ring, the pinned tiles, and the others' ring.
+  // Shared memory holds the tables, the groups' terms, the late inputs' ring, the pinned tiles, and
+  // the others' ring.
   int tile_bytes, late_tile_bytes;
-  int late_start, pinned_start, ring_start, ring_last;
+  int fold_start, late_start, pinned_start, ring_start, ring_last;
   int shared_bytes;
 
+  int pack_channels() const { return planar ? 1 : pack; }
+  int block_rows() const { return layers * warp_rows; }
   int threads() const { return warps * 32; }
   int blocks() const { return stage == Stage::kMerge ? teams : teams * team; }
   bool cooperative() const { return stage == Stage::kFused && team > 1; }

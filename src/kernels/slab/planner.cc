@@ -65,7 +65,7 @@ double estimate(const Problem& problem, const Device& device, const Plan& plan) 
   const double dram = bytes / (kDramRate * device.multiprocessors);
 
   // A last tile that only some rows have costs between nothing and a whole one.
-  const double extra = 1.0 * plan.extra_rows / (plan.team * plan.warps * plan.warp_rows);
+  const double extra = 1.0 * plan.extra_rows / (plan.team * plan.block_rows());
   const double tiles = (plan.tiles + plan.whole_tiles + extra) / 2;
   const double tile = std::max(plan.threads() * bytes / packs / kSoloRate,
                                kTileIssue * passes * plan.warps / kMaxWarps);
@@ -99,6 +99,28 @@ std::set<int> lane_counts(const Problem& problem) {
 
 }  // namespace
 
+std::vector<Choice> block_shapes(const Problem& problem) {
+  std::vector<Choice> choices;
+  const auto add = [&](int lanes, int bands) {
+    for (const int warps : {kMaxWarps, kMinWarps}) {
+      if (bands <= warps) choices.push_back({lanes, warps / bands * bands, 1, bands});
+    }
+  };
+  if (problem.group == 1) {
+    for (const int lanes : lane_counts(problem)) add(lanes, 1);
+  } else if (problem.shape.inner == 1 && problem.pack > 1) {
+    const int64_t least = std::lcm<int64_t>(problem.group, problem.pack) / problem.pack;
+    const int64_t most = std::min<int64_t>(problem.shape.channels / problem.pack, 32);
+    for (int64_t lanes = least; lanes <= most; lanes += least) add(lanes, 1);
+  } else {
+    for (int lanes = 1; lanes <= 32; lanes *= 2) {
+      const int64_t bands = ceil_div(problem.group, lanes);
+      if (bands <= kMaxWarps) add(lanes, bands);
+    }
+  }
+  return choices;
+}
+
 int choose_pack(const Shape& shape, int widest_element_bytes, bool aligned) {
   const int64_t minor = shape.inner > 1 ? shape.inner : shape.channels;
   if (!aligned || minor % 4 != 0) return 1;
@@ -108,18 +130,16 @@ int choose_pack(const Shape& shape, int widest_element_bytes, bool aligned) {
 std::optional<Plan> make_plan(const Problem& problem, const Device& device, Stage stage) {
   std::optional<Plan> best;
   double best_time = 0;
-  for (const int lanes : lane_counts(problem)) {
-    for (const int warps : {kMaxWarps, kMinWarps}) {
-      for (int team = 1; team <= kMaxBlocks; ++team) {
-        const std::optional<Plan> plan = lay_out(problem, device, stage, {lanes, warps, team});
-        if (!plan) continue;
-        const double time = estimate(problem, device, *plan);
-        if (!best || time < best_time) {
-          best = plan;
-          best_time = time;
-        }
-        if (plan->tiles == 1) break;  // Further blocks would have nothing to do.
+  for (Choice choice : block_shapes(problem)) {
+    for (choice.team = 1; choice.team <= kMaxBlocks; ++choice.team) {
+      const std::optional<Plan> plan = lay_out(problem, device, stage, choice);
+      if (!plan) continue;
+      const double time = estimate(problem, device, *plan);
+      if (!best || time < best_time) {
+        best = plan;
+        best_time = time;
       }
+      if (plan->tiles == 1) break;  // Further blocks would have nothing to do.
     }
   }
   return best;

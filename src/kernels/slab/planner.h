@@ -3,6 +3,8 @@
 
 #include <optional>
 
+#include <vector>
+
 #include "kernels/slab/plan.h"
 
 namespace jax_norm::slab {
@@ -13,5 +15,8 @@ int choose_pack(const Shape& shape, int widest_element_bytes, bool aligned);
 // The plan with the lowest estimated time. Equal arguments give equal plans. There is none only if
 // the problem has more slabs than a grid has blocks.
 std::optional<Plan> make_plan(const Problem& problem, const Device& device, Stage stage);
+
+// The lanes, warps and bands that make_plan considers.
+std::vector<Choice> block_shapes(const Problem& problem);
 
 }  // namespace jax_norm::slab

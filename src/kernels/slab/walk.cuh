@@ -34,6 +34,7 @@ struct Walk {
   int sample;
   int64_t slab_channel;  // The slab's first.
   int channels;          // Of the slab: fewer in a sample's last, and none past the last slab.
+  int layer, band;
   int row_in_warp;
   int lane;   // In the row.
   int tiles;  // That hold a pack for this thread.
@@ -52,8 +53,10 @@ struct Walk {
 
     row_in_warp = plan.by_lanes.quotient(threadIdx.x % 32);
     lane = plan.by_lanes.remainder(threadIdx.x % 32);
-    const int row = (member * plan.warps + threadIdx.x / 32) * plan.warp_rows + row_in_warp;
-    const int channel = plan.planar ? lane : lane * plan.pack;
+    layer = plan.by_bands.quotient(threadIdx.x / 32);
+    band = plan.by_bands.remainder(threadIdx.x / 32);
+    const int row = (member * plan.layers + layer) * plan.warp_rows + row_in_warp;
+    const int channel = (band * plan.lanes + lane) * (plan.planar ? 1 : plan.pack);
     const bool idle = channel >= channels || row_in_warp >= plan.warp_rows;
     tiles = idle ? 0 : plan.whole_tiles + (row < plan.extra_rows);
 

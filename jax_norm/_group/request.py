@@ -1,0 +1,132 @@
+"""One call of group norm or instance norm: its checks, its path, and the collapsing of shapes."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_norm._batch import reference as batch
+from jax_norm._core import checks, path
+from jax_norm._core.activation import Activation, activate
+from jax_norm._core.checks import Implementation
+from jax_norm._core.kernel import Arrays
+from jax_norm._core.moments import measure
+from jax_norm._group import stages
+from jax_norm._row.ops import add_layer_norm
+
+
+def run(
+    x: Any,
+    *,
+    num_groups: int | None,
+    feature_axis: int,
+    activation: Activation,
+    mask: Any,
+    epsilon: float,
+    dtype: Any,
+    implementation: Implementation,
+    **given: Any,
+) -> jax.Array:
+    """`given` has the per-channel arrays, or None for each."""
+    x = checks.float_array("x", x)
+    if np.iterable(feature_axis):
+        raise TypeError(f"feature_axis must be an int, got {feature_axis!r}")
+    (axis,) = checks.axes("feature_axis", feature_axis, x.ndim)
+    channels = x.shape[axis]
+    if num_groups and channels % num_groups:
+        raise ValueError(f"num_groups must divide x's {channels} channels, got {num_groups}")
+    checks.activation(activation)
+    checks.implementation(implementation)
+    mask = None if mask is None else checks.mask(mask, x.shape)
+    parameters = {n: _check_parameter(n, p, x, axis) for n, p in given.items() if p is not None}
+    dtype = x.dtype if dtype is None else checks.float_dtype("dtype", dtype)
+    group = max(channels // num_groups, 1) if num_groups else 1
+    options = batch.Options(checks.number("epsilon", epsilon), activation, dtype, group=group)
+
+    wide = checks.promote(jnp.float32, x.dtype, dtype, *(p.dtype for p in parameters.values()))
+    parameters = _modulate(parameters, wide)
+    arrays = [x, *parameters.values()]
+    if not path.uses_kernels(implementation, arrays, wide, mask is not None, {}) or x.size == 0:
+        return _run_plain(x.astype(wide), axis, parameters, mask, options)
+    samples = x.shape[0] if axis else 1
+    shape = samples, math.prod(x.shape[1:axis]), channels, math.prod(x.shape[axis + 1 :])
+    run_kernels = _run_rows if x.size == samples * channels else _run_slabs
+    return run_kernels(x.reshape(shape), parameters, options, implementation).reshape(x.shape)
+
+
+def _check_parameter(name: str, value: Any, x: jax.Array, axis: int) -> jax.Array:
+    """Gives it the shape (samples or 1, channels)."""
+    array, channels = checks.float_array(name, value), x.shape[axis]
+    samples = x.shape[0] if axis else 1
+    for rows in (1, samples):
+        if array.shape in ((channels,), (rows, channels), _spread_shape(x, axis, rows)):
+            return array.reshape(rows, channels)
+    raise ValueError(
+        f"{name} must have the shape ({channels},) for x's {channels} channels, or "
+        f"{(samples, channels)} for each sample, got {array.shape}"
+    )
+
+
+def _spread_shape(x: jax.Array, axis: int, rows: int) -> tuple[int, ...]:
+    sizes = {0: rows, axis: x.shape[axis]}
+    return tuple(sizes.get(i, 1) for i in range(x.ndim))
+
+
+def _modulate(parameters: Arrays, wide: np.dtype) -> Arrays:
+    """Two affine maps are one, which leaves scale, bias and pre_bias."""
+    result = {n: p for n, p in parameters.items() if not n.startswith("post_")}
+    if "post_scale" in parameters:
+        factor = parameters["post_scale"].astype(wide)
+        scaled = {n: result[n].astype(wide) * factor for n in ("scale", "bias") if n in result}
+        result |= {"scale": factor} | scaled
+    if "post_bias" in parameters:
+        term = parameters["post_bias"].astype(wide)
+        result["bias"] = result["bias"].astype(wide) + term if "bias" in result else term
+    return result
+
+
+def _run_slabs(
+    x: jax.Array, parameters: Arrays, options: batch.Options, implementation: Implementation
+) -> jax.Array:
+    own = dataclasses.replace(options, dtype=batch.kernel_dtype(x.dtype, options.dtype))
+    y = stages.group_norm({"x": x, **parameters}, own, implementation == "cuda")
+    return y.astype(options.dtype)
+
+
+def _run_rows(
+    x: jax.Array, parameters: Arrays, options: batch.Options, implementation: Implementation
+) -> jax.Array:
+    """With one position a sample, each group is a row of layer norm."""
+    x = x.reshape(len(x), -1, options.group)
+    arrays: dict[str, Any] = {n: p.reshape(len(p), *x.shape[1:]) for n, p in parameters.items()}
+    term = arrays.pop("pre_bias", None)
+    return add_layer_norm(
+        x,
+        None if term is None else jnp.broadcast_to(term.astype(jnp.float32), x.shape),
+        **arrays,
+        activation=options.activation,
+        epsilon=options.epsilon,
+        dtype=options.dtype,
+        implementation=implementation,
+    )[0]
+
+
+def _run_plain(
+    x: jax.Array, axis: int, parameters: Arrays, mask: jax.Array | None, options: batch.Options
+) -> jax.Array:
+    """Arithmetic has x's dtype."""
+    spread = {
+        name: array.astype(x.dtype).reshape(_spread_shape(x, axis, len(array)))
+        for name, array in parameters.items()
+    }
+    x += spread.pop("pre_bias", 0)
+    grouped = (*x.shape[:axis], x.shape[axis] // options.group, options.group, *x.shape[axis + 1 :])
+    reduced = tuple(i for i in range(1, len(grouped)) if i != axis)
+    selected = None if mask is None else jnp.broadcast_to(mask, x.shape).reshape(grouped)
+    mean, var, _ = measure(x.reshape(grouped), reduced, selected)
+    normalized = (x.reshape(grouped) - mean) * jax.lax.rsqrt(var + options.epsilon)
+    z = normalized.reshape(x.shape) * spread.get("scale", 1) + spread.get("bias", 0)
+    return activate(z, options.activation).astype(options.dtype)

@@ -1,0 +1,78 @@
+"""Puts group norm's primitives together into a differentiable call.
+
+x is (samples, outer, channels, inner), and parameters are (samples or 1, channels).
+"""
+
+import dataclasses
+import functools
+import math
+
+import jax
+
+from jax_norm._batch import primitives as batch
+from jax_norm._batch.primitives import MOMENTS, SUMS
+from jax_norm._batch.reference import Options, positions
+from jax_norm._core import varying
+from jax_norm._core.gradient import with_gradient
+from jax_norm._core.kernel import Arrays, Names
+from jax_norm._group import reference
+
+_forward = batch.slab_primitive("group_forward", reference.forward, always=MOMENTS)
+_backward = batch.slab_primitive(
+    "group_backward", reference.backward, always=SUMS, gradients=("dy",)
+)
+
+
+def fits_a_block(group: int, inner: int) -> bool:
+    """Whether a block's threads span a group's channels, in any dtype."""
+    return group <= 256 if inner > 1 else math.lcm(group, 4) <= 128
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def group_norm(inputs: Arrays, options: Options, demands_kernel: bool) -> jax.Array:
+    is_fused = fits_a_block(options.group, inputs["x"].shape[-1])
+    norm = _Norm(options, demands_kernel, is_fused)
+    # Outside the custom rule, so that JAX sums the gradients of what the devices share.
+    return with_gradient(norm.forward, norm.backward)(varying.unify(inputs))["y"]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Norm:
+    options: Options
+    demands_kernel: bool
+    is_fused: bool  # Otherwise the groups are pooled between batch norm's split stages.
+
+    def forward(self, inputs: Arrays, wanted: Names) -> tuple[Arrays, Arrays]:
+        how = (self.options, self.demands_kernel)
+        if self.is_fused:
+            results = _forward(inputs, ("y", *MOMENTS, "excess"), *how)
+        else:
+            own = batch.stats({"x": inputs["x"]}, MOMENTS, *how)
+            results = reference.pool(self.options, own, inputs.get("pre_bias"))
+            results |= batch.apply(_operands(inputs | results), ("y",), *how)
+        return {"y": results.pop("y")}, inputs | results
+
+    def backward(self, saved: Arrays, gradients: Arrays, wanted: Names) -> Arrays:
+        operands, dy = _operands(saved), {"dy": gradients["y"]}
+        if self.is_fused:
+            results = _backward(operands, ("dx", *SUMS), self.options, self.demands_kernel, dy)
+        else:
+            results = batch.backward_reduce(operands, SUMS, self.options, self.demands_kernel, dy)
+            dy |= reference.moment_gradients(self.options, saved, results)
+            counted = dataclasses.replace(self.options, count=positions(saved["x"]))
+            results |= batch.backward_apply(operands, ("dx",), counted, self.demands_kernel, dy)
+        if "pre_bias" in wanted:
+            results["dpre_bias"] = reference.pre_bias_gradient(self.options, saved, results)
+
+        def gradient_of(name: str) -> jax.Array:
+            gradient = results[f"d{name}"]
+            if gradient.shape != saved[name].shape:
+                gradient = gradient.sum(0, keepdims=True)
+            return gradient.astype(saved[name].dtype)
+
+        return {name: gradient_of(name) for name in wanted}
+
+
+def _operands(arrays: Arrays) -> Arrays:
+    """What is left to know once the moments are."""
+    return {name: arrays[name] for name in ("x", "scale", "bias", *MOMENTS) if name in arrays}
