@@ -49,6 +49,11 @@ class Affine {
   __device__ float gain(int i) const { return at(1, i); }
   __device__ float apply(int i, float centered) const { return fmaf(centered, gain(i), at(2, i)); }
 
+  __device__ void clear_gains() {
+#pragma unroll
+    for (float& gain : values_[1]) gain = 0.0f;
+  }
+
  private:
   __device__ float at(int k, int i) const { return values_[k][Variant::channel_of(i)]; }
 

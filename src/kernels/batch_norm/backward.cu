@@ -60,6 +60,8 @@ class Backward : public Variant {
     if (fusion.gate) gate_.fetch(tile, (offset + gate_shift_) >> 3, policy);
   }
 
+  __device__ static bool has_late(Fusion) { return false; }
+
   __device__ void fetch_late(Fusion, SharedAddress, int64_t, CachePolicy) const {}
 
   __device__ void prefetch_to_l2(int64_t offset) const {
@@ -110,13 +112,16 @@ class Backward : public Variant {
     const float r = owned_.inverse_std(args_);
     const float share = args_.inverse_count;
     const float slope = (2.0f * dvar_ - owned_.scale * r * (r * dscale_)) * share;
-    float terms[] = {dbias_ * share, slope, dmean_ * share};
+    // A single value's dx is exactly 0 through y, which two rounded terms would not give.
+    const bool is_alone = share == 1.0f && args_.group == 1 && args_.dscale;
+    const float through_y = is_alone ? 0.0f : -owned_.scale * r * dbias_;
+    float2 terms = {slope, (dmean_ + through_y) * share};
     if (args_.group > 1) {
-      const float2 sums = channels.template fold<Sums>({-owned_.scale * r * terms[0], slope});
-      const float weight = reciprocal(args_.group);
-      terms[0] = 0.0f, terms[1] = sums.y * weight, terms[2] = sums.x * weight;
+      const float2 sums = channels.template fold<Sums>(terms);
+      terms = {sums.x * reciprocal(args_.group), sums.y * reciprocal(args_.group)};
     }
-    channels.template spread<1>(terms, terms_);
+    channels.template spread<1>({terms.x, terms.y}, terms_);
+    if (is_alone) affine_.clear_gains();
   }
 
   __device__ void apply(Fusion fusion, SharedAddress tile, SharedAddress, int64_t offset,
@@ -126,8 +131,8 @@ class Backward : public Variant {
 #pragma unroll
     for (int i = 0; i < V; ++i) {
       const int c = Variant::channel_of(i);
-      const float through_moments = fmaf(centered[i], terms_[1][c], terms_[2][c]);
-      dx[i] = fmaf(affine_.gain(i), g[i] - terms_[0][c], through_moments);
+      const float through_moments = fmaf(centered[i], terms_[0][c], terms_[1][c]);
+      dx[i] = fmaf(affine_.gain(i), g[i], through_moments);
     }
     write(fusion, offset, dx, g);
   }
@@ -153,7 +158,7 @@ class Backward : public Variant {
 #pragma unroll
         for (int i = 0; i < V; ++i) z[i] += residual[i];
       }
-      through_activation(fusion.activation, z, g);
+      through_activation<V == 8>(fusion.activation, z, g);
     }
   }
 
@@ -181,7 +186,7 @@ class Backward : public Variant {
   Channel owned_;
   float dmean_ = 0, dvar_ = 0, dscale_ = 0, dbias_ = 0;
   Affine<Variant> affine_;
-  float terms_[3][Variant::kChannels];  // dbias / n, the factor of d, and dmean / n.
+  float terms_[2][Variant::kChannels];  // Of dx: the factor of d, and the constant.
 };
 
 }  // namespace

@@ -42,6 +42,8 @@ class Forward : public Variant {
     x_.fetch(tile, offset, policy);
   }
 
+  __device__ static bool has_late(Fusion fusion) { return fusion.residual; }
+
   __device__ void fetch_late(Fusion fusion, SharedAddress tile, int64_t offset,
                              CachePolicy policy) const {
     if (fusion.residual) residual_.fetch(tile, offset, policy);
@@ -100,7 +102,7 @@ class Forward : public Variant {
       for (int i = 0; i < V; ++i) z[i] += residual[i];
       if (fusion.gate) store_gate(relu_gate(z), offset, busy_lanes);
     }
-    activate(fusion.activation, z);
+    activate<V == 8>(fusion.activation, z);
     store(static_cast<Y*>(args_.y) + offset, z);
   }
 
@@ -108,7 +110,7 @@ class Forward : public Variant {
   // Only where writes_whole_bytes holds.
   __device__ void store_gate(unsigned gate, int64_t offset, unsigned busy_lanes) const {
     if constexpr (V == 4) {
-      gate |= __shfl_xor_sync(busy_lanes, gate, Variant::kPlanar ? plan_.lanes : 1) << 4;
+      gate |= __shfl_xor_sync(busy_lanes, gate, 1) << 4;
       if (offset & 4) return;
     }
     if constexpr (V > 1) args_.gate[offset >> 3] = gate;

@@ -13,25 +13,36 @@ __device__ inline float sigmoid(float z) {
   return reciprocal(1.0f + decay);
 }
 
+// One trip to the special function unit, where sigmoid takes two. That unit would bound a kernel
+// with 16-bit elements, whose rounding is far coarser than this error.
+__device__ inline float coarse_tanh(float z) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(z));
+  return y;
+}
+
 __device__ inline float relu(float z) {
   float y;
   asm("max.NaN.f32 %0, %1, 0f00000000;" : "=f"(y) : "f"(z));  // fmaxf would hide a NaN.
   return y;
 }
 
-template <int V>
+template <bool kCoarse = false, int V>
 __device__ void activate(Activation activation, float (&z)[V]) {
   if (activation == Activation::kRelu) {
 #pragma unroll
     for (int i = 0; i < V; ++i) z[i] = relu(z[i]);
   } else if (activation == Activation::kSilu) {
 #pragma unroll
-    for (int i = 0; i < V; ++i) z[i] *= sigmoid(z[i]);
+    for (int i = 0; i < V; ++i) {
+      const float half = 0.5f * z[i];
+      z[i] = kCoarse ? fmaf(half, coarse_tanh(half), half) : z[i] * sigmoid(z[i]);
+    }
   }
 }
 
 // Turns the gradient of activation(z) into that of z.
-template <int V>
+template <bool kCoarse = false, int V>
 __device__ void through_activation(Activation activation, const float (&z)[V], float (&grad)[V]) {
   if (activation == Activation::kRelu) {
 #pragma unroll
@@ -39,8 +50,13 @@ __device__ void through_activation(Activation activation, const float (&z)[V], f
   } else if (activation == Activation::kSilu) {
 #pragma unroll
     for (int i = 0; i < V; ++i) {
-      const float s = sigmoid(z[i]);
-      grad[i] *= fmaf(z[i], fmaf(-s, s, s), s);
+      if constexpr (kCoarse) {
+        const float half = 0.5f * z[i], t = coarse_tanh(half);
+        grad[i] *= fmaf(fmaf(half, fmaf(-t, t, 1.0f), t), 0.5f, 0.5f);
+      } else {
+        const float s = sigmoid(z[i]);
+        grad[i] *= fmaf(z[i], fmaf(-s, s, s), s);
+      }
     }
   }
 }

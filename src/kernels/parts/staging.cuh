@@ -68,7 +68,7 @@ class Staged {
   // `bytes_before` is what each thread has in the tile ahead of this array.
   __device__ Staged(const void* array, int bytes_before)
       : array_(static_cast<const T*>(array)),
-        slot_(bytes_before * blockDim.x + kSlotBytes * threadIdx.x) {}
+        slot_(computed_once(bytes_before * blockDim.x + kSlotBytes * threadIdx.x)) {}
 
   __device__ void fetch(SharedAddress tile, int64_t offset, CachePolicy policy) const {
     // A read stops at the pack's end, which may be the array's.

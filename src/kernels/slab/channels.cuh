@@ -37,17 +37,17 @@ class Channels {
 
   // From every thread's partials to the block's, in the owners. It overwrites the ring.
   __device__ float2 merge_block(const float2 (&partials)[V]) const {
-    auto* by_warp = reinterpret_cast<float2*>(shared_ + plan_.ring_start) + threadIdx.x % 32;
+    auto* by_warp = reinterpret_cast<float2*>(shared_ + plan_.ring_start);
     if (plan_.pinned < plan_.tiles) __syncthreads();
 #pragma unroll
-    for (int i = 0; i < V; ++i) by_warp[(warp() * V + i) * 32] = partials[i];
+    for (int i = 0; i < V; ++i) by_warp[(warp() * V + i) * 32 + walk_.seat] = partials[i];
     __syncthreads();
     if (!merges()) return {};
 
     const int rows = plan_.layers * plan_.warp_rows;
     const int first_row = walk_.member * rows + walk_.row_in_warp;
     const float fewer = count(plan_.extra_rows, 1), more = fewer + kValuesPerPosition;
-    const float2* own = by_warp + (band() * V + role_) * 32;
+    const float2* own = by_warp + (band() * V + role_) * 32 + threadIdx.x % 32;
     Merger<Reducer> merger(*own);
     constexpr int kAtOnce = V > 1 ? kMinWarps : 4;
 #pragma unroll 1
@@ -107,22 +107,23 @@ class Channels {
 
   // Gives each thread, for each channel of its pack, the values that the channel's owner holds.
   // Each call in a round takes a table of its own, so that one barrier is enough.
-  template <int kTable>
-  __device__ void spread(const float (&owned)[kTableRows], float (&values)[kTableRows][V]) const {
-    static_assert(kTable < kTables);
+  template <int kTable, int kRows>
+  __device__ void spread(const float (&owned)[kRows], float (&values)[kRows][V]) const {
+    static_assert(kTable < kTables && kRows <= kTableRows);
     struct alignas(V == 1 ? 4 : 16) Entry {
       float values[V];
     };
     const int entries = 32 * bands();
-    Entry* table = reinterpret_cast<Entry*>(shared_) + kTable * kTableRows * entries + column();
+    Entry* table =
+        reinterpret_cast<Entry*>(shared_) + kTable * kTableRows * entries + band() * plan_.lanes;
 #pragma unroll
-    for (int k = 0; k < kTableRows; ++k) {
-      if (in_first_row()) table[k * entries].values[role_] = owned[k];
+    for (int k = 0; k < kRows; ++k) {
+      if (in_first_row()) table[k * entries + walk_.lane].values[role_] = owned[k];
     }
     __syncthreads();
 #pragma unroll
-    for (int k = 0; k < kTableRows; ++k) {
-      const Entry entry = table[k * entries];
+    for (int k = 0; k < kRows; ++k) {
+      const Entry entry = table[k * entries + walk_.walking_lane];
 #pragma unroll
       for (int i = 0; i < V; ++i) values[k][i] = entry.values[i];
     }

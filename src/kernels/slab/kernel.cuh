@@ -3,7 +3,7 @@
 // An Op supplies the arithmetic. It derives from a Variant, names its Args and Reducer, and holds
 // a thread's `partials`. Each thread builds one for each slab, and calls:
 //  - fusion, specialize_first, specialize_second: what is fused, and which fusions get own loops.
-//  - fetch, fetch_late, prefetch_to_l2: start copies of the inputs.
+//  - fetch, has_late, fetch_late, prefetch_to_l2: start copies of the inputs.
 //  - load_channel: the owner reads its channel's parameters.
 //  - begin, accumulate: the first pass.
 //  - set_totals, store_totals: the owner takes, and writes, the merged statistics.
@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
   // rounds before the first, and nobody reads them until all have.
   cooperative_groups::grid_group::arrival_token all_marked = {};
   if (meets) {
-    const Walk walk(plan, 0);
+    const Walk walk(plan, 0, !Op::kPlanar);
     const Channels<Op> channels(plan, walk, shared, workspace);
     channels.post(-2, {});
     channels.post(-1, {});
@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
 
 #pragma unroll 1
   for (int round = 0; round < plan.rounds; ++round) {
-    const Walk walk(plan, round);
+    const Walk walk(plan, round, !Op::kPlanar);
     const Channels<Op> channels(plan, walk, shared, workspace);
     Op op(args, plan, walk.sample);
     Passes<Op> passes(plan, walk, op, shared);
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
       if (plan.team > 1) channels.post(round, totals);
     }
     if (plan.stage == Stage::kFused) {
-      if (round + 1 < plan.rounds) prefetch(plan, Walk(plan, round + 1), op);
+      if (round + 1 < plan.rounds) prefetch(plan, Walk(plan, round + 1, !Op::kPlanar), op);
       if (meets && round == 0) {
         grid.barrier_wait(std::move(all_marked));
       } else {

@@ -33,15 +33,17 @@ bool divide_work(Plan& plan, const Device& device) {
 
   const int64_t slabs_per_sample = ceil_div(shape.channels, plan.slab_channels);
   const int64_t slabs = shape.samples * slabs_per_sample;
-  if (slabs * plan.team > kMaxGrid - kMaxBlocks) return false;
+  if (slabs * plan.team > kMaxGrid - 16 * kMaxBlocks) return false;
   plan.by_slabs_per_sample = Divisor::of(slabs_per_sample);
   plan.by_lanes = Divisor::of(plan.lanes);
   plan.slabs = slabs;
 
   // Blocks that wait for each other must all be on the chip at once. The others just queue.
-  const int64_t resident_teams = std::min(device.multiprocessors, kMaxBlocks) / plan.team;
+  const int64_t resident_teams = plan.cooperative()
+                                     ? std::min(device.multiprocessors, kMaxBlocks) / plan.team
+                                     : device.multiprocessors * plan.persistent;
   if (plan.cooperative() && resident_teams == 0) return false;
-  plan.rounds = plan.cooperative() ? ceil_div(slabs, resident_teams) : 1;
+  plan.rounds = resident_teams > 0 ? ceil_div(slabs, resident_teams) : 1;
   plan.teams = ceil_div(slabs, plan.rounds);
   plan.by_teams = Divisor::of(plan.teams);
   return plan.team == 1 || plan.stage == Stage::kApply || plan.teams * plan.team <= kMaxBlocks;

@@ -68,6 +68,7 @@ struct Choice {
   int warps;
   int team;
   int bands = 1;
+  int persistent = 0;  // Lone blocks a multiprocessor that take slabs in rounds. With 0 they queue.
 };
 
 // A move by some number of positions.

@@ -35,12 +35,14 @@ struct Walk {
   int64_t slab_channel;  // The slab's first.
   int channels;          // Of the slab: fewer in a sample's last, and none past the last slab.
   int layer, band;
-  int row_in_warp;
-  int lane;   // In the row.
+  int row_in_warp, lane;  // Where the thread merges.
+  // Where it walks, and which thread merges that. In a plane, neighbours must differ in position.
+  int walking_lane, seat;
   int tiles;  // That hold a pack for this thread.
   Cursor start;
 
-  __device__ Walk(const Plan& plan, int round) {
+  // `across` is known while compiling: the pack lies across channels, so there is one band.
+  __device__ Walk(const Plan& plan, int round, bool across) {
     // Neighbouring blocks take neighbouring slabs, which share DRAM pages.
     team = plan.by_teams.remainder(blockIdx.x);
     member = plan.by_teams.quotient(blockIdx.x);
@@ -53,17 +55,25 @@ struct Walk {
 
     row_in_warp = plan.by_lanes.quotient(threadIdx.x % 32);
     lane = plan.by_lanes.remainder(threadIdx.x % 32);
-    layer = plan.by_bands.quotient(threadIdx.x / 32);
-    band = plan.by_bands.remainder(threadIdx.x / 32);
-    const int row = (member * plan.layers + layer) * plan.warp_rows + row_in_warp;
-    const int channel = (band * plan.lanes + lane) * (plan.planar ? 1 : plan.pack);
+    const bool planar = !across && plan.planar;
+    layer = across ? threadIdx.x / 32 : plan.by_bands.quotient(threadIdx.x / 32);
+    band = across ? 0 : plan.by_bands.remainder(threadIdx.x / 32);
+    int walking_row = row_in_warp;
+    walking_lane = lane;
+    if (planar && row_in_warp < plan.warp_rows) {
+      walking_row = plan.by_warp_rows.remainder(threadIdx.x % 32);
+      walking_lane = plan.by_warp_rows.quotient(threadIdx.x % 32);
+    }
+    seat = walking_row * plan.lanes + walking_lane;
+    const int row = (member * plan.layers + layer) * plan.warp_rows + walking_row;
+    const int channel = (band * plan.lanes + walking_lane) * (planar ? 1 : plan.pack);
     const bool idle = channel >= channels || row_in_warp >= plan.warp_rows;
     tiles = idle ? 0 : plan.whole_tiles + (row < plan.extra_rows);
 
-    const int64_t outer = sample * shape.outer + plan.by_inner_packs.quotient(row);
-    start.inner = plan.by_inner_packs.remainder(row);
-    start.offset =
-        (outer * shape.channels + slab_channel + channel) * shape.inner + start.inner * plan.pack;
+    const int64_t outer = sample * shape.outer + (across ? row : plan.by_inner_packs.quotient(row));
+    start.inner = across ? 0 : plan.by_inner_packs.remainder(row);
+    start.offset = (outer * shape.channels + slab_channel + channel) * (across ? 1 : shape.inner) +
+                   start.inner * plan.pack;
   }
 };
 
@@ -92,20 +102,46 @@ class Passes {
     fetching_ = walk_.start;
     fetch_tile_ = plan_.pinned_start;
 #pragma unroll 4
-    for (int t = 0; t < kDepth; ++t) fetch_forwards(op_.fusion(), t);
+    for (int t = 0; t < kDepth; ++t) {
+      fetch_forwards(op_.fusion(), t, t < plan_.pinned ? last_use() : later_use());
+    }
   }
 
   __device__ void finish_first() {
     op_.specialize_first([&](Fusion fusion) __attribute__((always_inline)) {
       Cursor at = walk_.start;
-      int tile = plan_.pinned_start;
+      int tile = plan_.pinned_start, t = 0;
+      const auto run = [&](int end, CachePolicy policy) __attribute__((always_inline)) {
 #pragma unroll 1
-      for (int t = 0; t < plan_.tiles; ++t) {
-        await_copies<kDepth - 1>();
-        if (t < walk_.tiles) op_.accumulate(fusion, shared_ + tile, at.offset, t);
-        at.advance<Op::kPlanar>(plan_.next_tile);
-        tile = after(tile);
-        fetch_forwards(fusion, t + kDepth);
+        for (; t < end; ++t) {
+          await_copies<kDepth - 1>();
+          if (t < walk_.tiles) op_.accumulate(fusion, shared_ + tile, at.offset, t);
+          at.advance<Op::kPlanar>(plan_.next_tile);
+          tile = after(tile);
+          fetch_forwards(fusion, t + kDepth, policy);
+        }
+      };
+      if constexpr (kHasOwnLoops) {
+#pragma unroll 1
+        for (; t < plan_.pinned - kDepth; ++t) {
+          await_copies<kDepth - 1>();
+          if (walk_.tiles > 0) op_.accumulate(fusion, shared_ + tile, at.offset, t);
+          at.advance<Op::kPlanar>(plan_.next_tile);
+          fetch_tile_ = tile + kDepth * plan_.tile_bytes;
+          tile += plan_.tile_bytes;
+          if (t + kDepth < walk_.tiles)
+            op_.fetch(fusion, shared_ + fetch_tile_, fetching_.offset, last_use());
+          commit_copies();
+          fetching_.advance<Op::kPlanar>(plan_.next_tile);
+        }
+        if (t > 0) fetch_tile_ = plan_.ring_start;
+        run(plan_.tiles, later_use());
+      } else {
+#pragma unroll 1
+        for (int part = 0; part < 2; ++part) {
+          run(part == 0 ? plan_.pinned - kDepth : plan_.tiles,
+              part == 0 ? last_use() : later_use());
+        }
       }
     });
   }
@@ -120,23 +156,44 @@ class Passes {
   __device__ void finish_second() {
     op_.specialize_second([&](Fusion fusion) __attribute__((always_inline)) {
       Cursor at = end();
-#pragma unroll 1
-      for (int t = plan_.tiles - 1; t >= 0; --t) {
-        await_copies<kDepth - 1>();
+      int t = plan_.tiles - 1;
+      const auto apply = [&](SharedAddress tile) __attribute__((always_inline)) {
         const unsigned busy_lanes =
             Op::kPack == 4 && fusion.gate ? __ballot_sync(kWholeWarp, t < walk_.tiles) : 0;
-        if (t < walk_.tiles) op_.apply(fusion, tile(t), late_tile(t), at.offset, busy_lanes);
+        if (t < walk_.tiles) op_.apply(fusion, tile, late_tile(t), at.offset, busy_lanes);
         at.retreat<Op::kPlanar>(plan_.next_tile);
-        fetch_backwards(fusion, t - kDepth);
+      };
+      if (!kHasOwnLoops || Op::has_late(fusion)) {
+#pragma unroll 1
+        for (; t >= 0; --t) {
+          await_copies<kDepth - 1>();
+          apply(tile(t));
+          fetch_backwards(fusion, t - kDepth);
+        }
+        return;
       }
+      const int first_to_fetch = walk_.tiles > 0 ? plan_.pinned + kDepth : plan_.tiles;
+#pragma unroll 1
+      for (; t >= plan_.pinned; --t) {
+        await_copies<kDepth - 1>();
+        apply(ring_tile(t));
+        if (t >= first_to_fetch) op_.fetch(fusion, ring_tile(t), fetching_.offset, last_use());
+        commit_copies();
+        fetching_.retreat<Op::kPlanar>(plan_.next_tile);
+      }
+#pragma unroll 1
+      for (; t >= 0; --t) apply(shared_ + plan_.pinned_start + t * plan_.tile_bytes);
     });
   }
 
  private:
   static constexpr int kDepth = depth_for(Op::kPack * Op::kElementBytes);
 
-  __device__ void fetch_forwards(Fusion fusion, int t) {
-    const CachePolicy policy = t < plan_.pinned ? last_use() : later_use();
+  // Full packs get loops for the pinned tiles and for the ring, with half the bookkeeping of one
+  // loop for both. The others spare the compiler.
+  static constexpr bool kHasOwnLoops = Op::kPack * Op::kElementBytes == 16;
+
+  __device__ void fetch_forwards(Fusion fusion, int t, CachePolicy policy) {
     if (t < walk_.tiles) op_.fetch(fusion, shared_ + fetch_tile_, fetching_.offset, policy);
     commit_copies();
     fetching_.advance<Op::kPlanar>(plan_.next_tile);
