@@ -44,7 +44,7 @@ class Decoder(nn.Module):
         x = Conv(512)(x)
         for stage, width in enumerate((512, 512, 256, 128)):
             if stage:
-                x = x.repeat(2, axis=1).repeat(2, axis=2)
+                x = Conv(x.shape[-1])(x.repeat(2, axis=1).repeat(2, axis=2))
             for _ in range(3):
                 y = Conv(width)(norm(Conv(width)(norm(x))))
                 x = y + (x if x.shape[-1] == width else Conv(width, kernel_size=(1, 1))(x))

@@ -59,7 +59,7 @@ def test_documentation(page):
 
 @pytest.mark.parametrize(
     ("name", "parameters"),
-    [("ResNet-50", 25_557_032), ("decoder", 33_685_507), ("transformer", 85_825_000)],
+    [("ResNet-50", 25_557_032), ("decoder", 38_995_203), ("transformer", 85_825_000)],
 )
 def test_the_benchmarks_two_models_are_one(monkeypatch, name, parameters):
     monkeypatch.syspath_prepend(ROOT)

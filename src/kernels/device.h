@@ -6,6 +6,8 @@
 
 namespace jax_norm {
 
+constexpr int kReservedBytes = 1024;  // Of shared memory, by the driver for each block.
+
 struct Device {
   int multiprocessors;
   int shared_bytes;  // The most that one block can have.

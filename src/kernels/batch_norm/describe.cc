@@ -22,8 +22,7 @@ slab::Problem describe_x(const Common& args, std::initializer_list<const void*> 
           .late_bytes = 0,
           .written_bytes = 0,
           .has_residual = args.residual || args.gate,
-          .group = args.group,
-          .has_silu = args.activation == Activation::kSilu};
+          .group = args.group};
 }
 
 }  // namespace

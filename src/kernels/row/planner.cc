@@ -8,7 +8,6 @@
 namespace jax_norm::row {
 namespace {
 
-constexpr int kReservedBytes = 1024;  // Of shared memory, by the driver for each block.
 constexpr int kMaxResidentBlocks = 16;
 
 // A plan's cost is its time over that of the best conceivable one, less 1. These weights are fitted

@@ -21,7 +21,7 @@ Step step_of(const Plan& plan, int64_t positions) {
   return {offset, offset + (shape.channels - 1) * shape.inner, inner, inner_packs(plan) - inner};
 }
 
-bool divide_work(Plan& plan, const Device& device) {
+bool divide_work(Plan& plan) {
   const Shape& shape = plan.shape;
   const int room = plan.bands * plan.lanes * plan.pack_channels();
   const int unit = std::lcm(plan.group, plan.pack_channels());
@@ -37,16 +37,24 @@ bool divide_work(Plan& plan, const Device& device) {
   plan.by_slabs_per_sample = Divisor::of(slabs_per_sample);
   plan.by_lanes = Divisor::of(plan.lanes);
   plan.slabs = slabs;
+  return true;
+}
 
-  // Blocks that wait for each other must all be on the chip at once. The others just queue.
-  const int64_t resident_teams = plan.cooperative()
-                                     ? std::min(device.multiprocessors, kMaxBlocks) / plan.team
-                                     : device.multiprocessors * plan.persistent;
-  if (plan.cooperative() && resident_teams == 0) return false;
-  plan.rounds = resident_teams > 0 ? ceil_div(slabs, resident_teams) : 1;
-  plan.teams = ceil_div(slabs, plan.rounds);
+// Blocks that wait for each other must all be on the chip at once. Fused blocks that need no team
+// stay there too, so that each can prefetch its next slab. The others just queue.
+bool share_out_slabs(Plan& plan, const Device& device) {
+  const int by_memory =
+      (device.shared_bytes + kReservedBytes) / (plan.shared_bytes + kReservedBytes);
+  plan.side_by_side = plan.cooperative() ? 1 : std::min(kMaxWarps / plan.warps, by_memory);
+  const int resident = std::min(device.multiprocessors, kMaxBlocks) * plan.side_by_side / plan.team;
+  if (plan.cooperative() && resident == 0) return false;
+  plan.rounds = plan.stage == Stage::kFused ? ceil_div(plan.slabs, resident) : 1;
+  plan.teams = ceil_div(plan.slabs, plan.rounds);
   plan.by_teams = Divisor::of(plan.teams);
-  return plan.team == 1 || plan.stage == Stage::kApply || plan.teams * plan.team <= kMaxBlocks;
+  if (plan.team == 1 || plan.stage == Stage::kApply) return true;
+  const int64_t boxes = int64_t{plan.teams} * plan.bands * plan.pack_channels();
+  return plan.teams * plan.team <= kMaxBlocks &&
+         2 * boxes * plan.lines * 32 * kPartialBytes <= kWorkspaceBytes;
 }
 
 bool lay_out_walk(Plan& plan) {
@@ -56,9 +64,6 @@ bool lay_out_walk(Plan& plan) {
   plan.lines = ceil_div(plan.team, plan.warp_rows);
   const int64_t positions = plan.shape.outer * inner_packs(plan);
   const int64_t rows = int64_t{plan.team} * plan.block_rows();
-  const int64_t boxes = int64_t{plan.teams} * plan.bands * plan.pack_channels();
-  const bool posts = plan.team > 1 && plan.stage != Stage::kApply;
-  if (posts && 2 * boxes * plan.lines * 32 * kPartialBytes > kWorkspaceBytes) return false;
   if (positions / rows > kMaxGrid / 2) return false;
   plan.whole_tiles = positions / rows;
   plan.extra_rows = positions % rows;
@@ -104,8 +109,8 @@ std::optional<Plan> lay_out(const Problem& problem, const Device& device, Stage 
   plan.pack = problem.pack;
   plan.group = problem.group;
   plan.planar = problem.shape.inner > 1;
-  const bool fits = divide_work(plan, device) && lay_out_walk(plan) &&
-                    lay_out_shared_memory(plan, problem, device);
+  const bool fits = divide_work(plan) && lay_out_walk(plan) &&
+                    lay_out_shared_memory(plan, problem, device) && share_out_slabs(plan, device);
   return fits ? std::optional(plan) : std::nullopt;
 }
 

@@ -58,7 +58,6 @@ struct Problem {
   int written_bytes;  // Of output, a thread and tile.
   bool has_residual;
   int group = 1;  // Channels in each.
-  bool has_silu = false;
   auto operator<=>(const Problem&) const = default;
 };
 
@@ -68,7 +67,6 @@ struct Choice {
   int warps;
   int team;
   int bands = 1;
-  int persistent = 0;  // Lone blocks a multiprocessor that take slabs in rounds. With 0 they queue.
 };
 
 // A move by some number of positions.
@@ -92,6 +90,7 @@ struct Plan : Choice {
   int slabs;
   int teams;
   int rounds;
+  int side_by_side;  // Blocks on a multiprocessor.
   int warp_rows;
   int lines;  // Of a mailbox.
   Divisor by_lanes, by_warp_rows, by_teams, by_slabs_per_sample, by_inner_packs, by_bands, by_group;

@@ -10,28 +10,32 @@ namespace {
 
 // The cost model, in microseconds and bytes. It only has to rank one problem's plans. The figures
 // are fitted to an H100, and other chips scale them by their multiprocessors and L2.
-constexpr double kDramRate = 22e3;       // Bytes a microsecond: one multiprocessor's share of DRAM,
-constexpr double kSoloRate = 83e3;       // and what it can move with DRAM to itself.
-constexpr double kTileIssue = 0.37;      // One pass over a tile of kMaxWarps warps,
-constexpr double kTileLatency = 0.22;    // and the least for a tile of any size.
-constexpr double kSlabOverhead = 0.47;   // To start a slab and merge it within the block,
-constexpr double kWarpOverhead = 0.01;   // and more for each warp.
-constexpr double kMeeting = 1.4;         // To merge within a team, and thrice that as a launch,
-constexpr double kPartialRead = 1.6e-4;  // and more for each partial that a block reads there.
-constexpr double kL2Share = 0.4;         // Of L2, what survives from the first pass to the second.
+constexpr double kDramRate = 22e3;    // Bytes a microsecond: one multiprocessor's share of DRAM,
+constexpr double kSoloRate = 62e3;    // and what it can move with DRAM to itself.
+constexpr double kTileIssue = 0.125;  // One pass over a tile of kMaxWarps warps, with two arrays,
+constexpr double kSplitIssue = 30;    // twice that where a warp's access has runs of so many bytes,
+constexpr double kTileLatency = 0.2;  // and the least for a tile of any size.
+constexpr double kSlabOverhead = 0.55;  // To start a slab and merge it within the block,
+constexpr double kWarpOverhead = 0.04;  // and more for each warp.
+constexpr double kMeeting = 1.5;        // To merge within a team, and thrice that as a launch,
+constexpr double kPartialRead = 6e-4;   // and more for each partial that a block reads there.
+constexpr double kL2Share = 0.33;       // Of L2, what survives from the first pass to the second.
+constexpr double kSecondRead = 0.5;     // What a byte costs that is read again, even from there.
 
 // DRAM is best at long runs, and a slab's run is its part of a row. Each of these is the bytes that
 // are in effect wasted on a run.
-constexpr double kRunWaste = 1.2;
-constexpr double kResidualWaste = 9;   // With a residual, whose gate has the shortest runs of all.
-constexpr double kStraddleWaste = 22;  // If it shares a sector with its neighbour.
-constexpr double kRoundWaste = 13;     // On the run that all teams together have in work.
+constexpr double kRunWaste = 0.8;
+constexpr double kResidualWaste = 15;  // With a residual, whose gate has the shortest runs of all.
+constexpr double kStraddleWaste = 78;  // If it shares a sector with its neighbour.
+constexpr double kRoundWaste = 4.7;    // On the run that all teams together have in work.
+constexpr double kPartOfALine = 0.28;  // The slowdown if that run is less than one of L2's lines.
 
 // Over a long launch teams drift apart, and their runs no longer share DRAM pages. A run of
 // kDriftRun bytes then takes twice as long.
-constexpr double kDriftRun = 33;
+constexpr double kDriftRun = 39;
 constexpr double kDriftBytes = 400e6;
 
+constexpr int kLineBytes = 128;
 constexpr int kSectorBytes = 32;
 
 double dram_penalty(const Problem& problem, const Plan& plan, double bytes) {
@@ -43,32 +47,36 @@ double dram_penalty(const Problem& problem, const Plan& plan, double bytes) {
       kRunWaste + kResidualWaste * problem.has_residual + kStraddleWaste * straddles;
   const double in_work = static_cast<double>(run) * plan.teams;
   const double drift = std::pow(kDriftRun / run, 2) * (1 - std::exp(-bytes / kDriftBytes));
-  return 1 + waste / run + drift + (in_work < row ? kRoundWaste / in_work : 0);
+  const double in_rounds = kRoundWaste / in_work + kPartOfALine * (in_work < kLineBytes);
+  return 1 + waste / run + drift + (in_work < row ? in_rounds : 0);
 }
 
 double estimate(const Problem& problem, const Device& device, const Plan& plan) {
   const bool is_fused = plan.stage == Stage::kFused;
   const int passes = is_fused ? 2 : 1;
-  const int side_by_side = plan.cooperative() ? 1
-                                              : std::min(kMaxWarps / plan.warps,
-                                                         device.shared_bytes / plan.shared_bytes);
   const double blocks_each = ceil_div(plan.blocks(), device.multiprocessors);
-  const double waves = plan.rounds * std::ceil(blocks_each / side_by_side);
+  const double waves = plan.rounds * std::ceil(blocks_each / plan.side_by_side);
 
   const Shape& shape = problem.shape;
   const double packs = 1.0 * shape.samples * shape.outer * shape.channels * shape.inner / plan.pack;
   const int applied = plan.stage == Stage::kReduce ? 0 : problem.late_bytes + problem.written_bytes;
   const double unpinned = is_fused ? 1 - static_cast<double>(plan.pinned) / plan.tiles : 0;
-  const double reread = unpinned * packs * problem.kept_bytes - kL2Share * device.l2_bytes * waves;
-  const double moved = packs * (problem.kept_bytes + applied) + std::max(reread, 0.0);
+  const double reread = unpinned * packs * problem.kept_bytes;
+  const double moved = packs * (problem.kept_bytes + applied) + kSecondRead * reread +
+                       std::max(reread - kL2Share * device.l2_bytes * waves, 0.0);
   const double bytes = moved * dram_penalty(problem, plan, moved);
   const double dram = bytes / (kDramRate * device.multiprocessors);
 
   // A last tile that only some rows have costs between nothing and a whole one.
   const double extra = 1.0 * plan.extra_rows / (plan.team * plan.block_rows());
   const double tiles = (plan.tiles + plan.whole_tiles + extra) / 2;
-  const double tile = std::max(plan.threads() * bytes / packs / kSoloRate,
-                               kTileIssue * passes * plan.warps / kMaxWarps);
+  const double walkers = 1.0 * plan.slab_channels / plan.pack_channels() * plan.block_rows();
+  // A narrow pack takes no fewer instructions than a full one.
+  const double arrays =
+      1.0 * (problem.kept_bytes + applied) / slot_bytes(plan.pack * problem.element_bytes);
+  const double split = kSplitIssue / (16 * (plan.planar ? plan.warp_rows : plan.lanes));
+  const double issue = kTileIssue * arrays / 2 * (1 + split) * passes * plan.warps / kMaxWarps;
+  const double tile = std::max(walkers * bytes / packs / kSoloRate, issue);
   const double busiest =
       tiles * std::max(plan.rounds * blocks_each * tile, waves * kTileLatency * passes);
 
