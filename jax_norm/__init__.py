@@ -4,6 +4,7 @@ from jax_norm._batch.ops import batch_norm, batch_norm_inference
 from jax_norm._batch.running import update_running_stats
 from jax_norm._core import extension as _extension
 from jax_norm._core.moments import Moments
+from jax_norm._fuse.api import explain, fuse
 from jax_norm._group.ops import group_norm, instance_norm
 from jax_norm._row.ops import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 
@@ -13,6 +14,8 @@ __all__ = [
     "add_rms_norm",
     "batch_norm",
     "batch_norm_inference",
+    "explain",
+    "fuse",
     "group_norm",
     "instance_norm",
     "layer_norm",

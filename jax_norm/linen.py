@@ -1,33 +1,50 @@
-"""Drop-in layers for `flax.linen`."""
+"""Drop-in layers for `flax.linen`, and `accelerate` for models that use the stock ones."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 import jax_norm
-from jax_norm._core import checks
+from jax_norm import _flax, _layers
+from jax_norm._core import checks, optional
 from jax_norm._core.activation import Activation, activate
+from jax_norm._fuse.api import fuse_switched
 
-try:
+with optional.needing("flax", "flax", "linen"):
     from flax import linen as nn
     from flax.linen.dtypes import canonicalize_dtype
-except ModuleNotFoundError as error:
-    if (error.name or "").partition(".")[0] != "flax":
-        raise
-    raise ImportError(
-        "jax_norm.linen needs Flax: install jax_norm with its `flax` extra, or `pip install flax`"
-    ) from error
 
-__all__ = ["BatchNorm"]
+__all__ = ["BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm", "RMSNorm", "accelerate"]
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
-# It keeps the stock class's name, because Flax makes checkpoint keys from that.
+def accelerate(apply: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Returns `model.apply`, or a function that calls it, with its norm layers switched and fused.
+
+    It is called as before, with the same variables. Put `jit` and `grad` around it.
+    """
+    if isinstance(apply, nn.Module) or not callable(apply):
+        raise TypeError(f"apply must be a function such as model.apply, got {type(apply).__name__}")
+
+    @functools.wraps(apply, updated=())
+    def switched(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        with nn.intercept_methods(_intercept):
+            return apply(*args, **kwargs)
+
+    return fuse_switched(switched, "linen")
+
+
+# These keep the stock names, because Flax makes checkpoint keys from those.
 class BatchNorm(nn.BatchNorm):
     """`flax.linen.BatchNorm` on jax_norm's kernels, with the same arguments and variables.
 
-    It computes `activation(norm(x) + residual)`. Give it the activation and the residual that
-    follow it in the model: most of the gain comes from doing them in the same kernel.
+    It computes `activation(norm(x) + residual)`. Most of the gain comes from doing those in one
+    kernel, so give it the ones that follow it in the model, or let `jax_norm.fuse` find them.
 
     The variance is always computed stably, whatever `use_fast_variance` says.
 
@@ -49,60 +66,16 @@ class BatchNorm(nn.BatchNorm):
         residual: jax.Array | None = None,
     ) -> jax.Array:
         """As the stock layer's, with `residual`, of x's shape, added before the activation."""
-        x = checks.array("x", x)
-        if self._needs_stock_code(x):
-            y = super().__call__(x, use_running_average, mask=mask)
-            return self._add_and_activate(y, residual)
-
-        frozen = nn.merge_param(
-            "use_running_average", self.use_running_average, use_running_average
-        )
-        axes = checks.axes("axis", self.axis, x.ndim)
-        shape = tuple(x.shape[axis] for axis in axes)
-        mean = self.variable("batch_stats", "mean", jnp.zeros, shape, jnp.float32)
-        var = self.variable("batch_stats", "var", jnp.ones, shape, jnp.float32)
-        scale = (
-            self.param("scale", self.scale_init, shape, self.param_dtype)
-            if self.use_scale
-            else None
-        )
-        bias = (
-            self.param("bias", self.bias_init, shape, self.param_dtype) if self.use_bias else None
-        )
-
-        dtype = canonicalize_dtype(x, scale, bias, residual, dtype=self.dtype)
-        if not jnp.issubdtype(x.dtype, jnp.floating) or dtype == jnp.float64:
-            x = x.astype(checks.promote(dtype, jnp.float32))
-        wide = checks.promote(x.dtype, jnp.float32)
-        scale, bias = (
-            p if p is None or p.dtype == x.dtype else p.astype(wide) for p in (scale, bias)
-        )
-        old = mean.value.astype(wide), var.value.astype(wide)
-        options: dict[str, Any] = {
-            "feature_axes": axes,
-            "residual": residual,
+        fused: dict[str, Any] = {
             "activation": self.activation,
-            "epsilon": self.epsilon,
-            "dtype": dtype,
             "implementation": self.implementation,
         }
-        if frozen:
-            return jax_norm.batch_norm_inference(x, *old, scale, bias, **options)
-
-        if self.axis_name is not None and not self.is_initializing():
-            options |= {"axis_name": self.axis_name, "axis_index_groups": self.axis_index_groups}
-        y, moments = jax_norm.batch_norm(x, scale, bias, mask=mask, **options)
-        if not self.is_initializing():
-            mean.value, var.value = jax_norm.update_running_stats(
-                *old, moments, momentum=self.momentum
+        y = _batch_norm(self, x, use_running_average, mask=mask, residual=residual, **fused)
+        if y is None:
+            y = self._add_and_activate(
+                super().__call__(x, use_running_average, mask=mask), residual
             )
         return y
-
-    def _needs_stock_code(self, x: jax.Array) -> bool:
-        dtypes = (x.dtype, self.param_dtype, x.dtype if self.dtype is None else self.dtype)
-        is_complex = any(jnp.issubdtype(dtype, jnp.complexfloating) for dtype in dtypes)
-        is_traced = isinstance(self.epsilon, jax.core.Tracer)
-        return is_complex or is_traced or not self.force_float32_reductions
 
     def _add_and_activate(self, y: jax.Array, residual: jax.Array | None) -> jax.Array:
         checks.activation(self.activation)
@@ -116,3 +89,122 @@ class BatchNorm(nn.BatchNorm):
             checks.same_shape("residual", checks.array("residual", residual), y.shape, "x")
             y = jnp.asarray(y + residual, self.dtype)
         return activate(y, self.activation)
+
+
+class LayerNorm(nn.LayerNorm):
+    """`flax.linen.LayerNorm` on jax_norm's kernels, with the same arguments and variables."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array, *, mask: jax.Array | None = None) -> jax.Array:
+        y = _layer_norm(self, x, mask=mask)
+        return super().__call__(x, mask=mask) if y is None else y
+
+
+class RMSNorm(nn.RMSNorm):
+    """`flax.linen.RMSNorm` on jax_norm's kernels, with the same arguments and variables."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array, *, mask: jax.Array | None = None) -> jax.Array:
+        y = _rms_norm(self, x, mask=mask)
+        return super().__call__(x, mask=mask) if y is None else y
+
+
+class GroupNorm(nn.GroupNorm):
+    """`flax.linen.GroupNorm` on jax_norm's kernels, with the same arguments and variables."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array, *, mask: jax.Array | None = None) -> jax.Array:
+        y = _group_norm(self, x, mask=mask)
+        return super().__call__(x, mask=mask) if y is None else y
+
+
+class InstanceNorm(nn.InstanceNorm):
+    """`flax.linen.InstanceNorm` on jax_norm's kernels, with the same arguments and variables."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array, *, mask: jax.Array | None = None) -> jax.Array:
+        y = _instance_norm(self, x, mask=mask)
+        return super().__call__(x, mask=mask) if y is None else y
+
+
+def _prepare(layer: Any, x: jax.Array, shape: tuple[int, ...], residual: Any = None) -> Any:
+    """x, scale, bias and the output's dtype."""
+    scale, bias = (
+        layer.param(name, getattr(layer, f"{name}_init"), shape, layer.param_dtype)
+        if getattr(layer, f"use_{name}", False)
+        else None
+        for name in ("scale", "bias")
+    )
+    dtype = canonicalize_dtype(x, scale, bias, residual, dtype=layer.dtype)
+    return _layers.as_float(x, dtype), scale, bias, dtype
+
+
+# Each of these takes a stock layer or ours, and returns None to leave the call to the stock code.
+def _batch_norm(
+    layer: Any,
+    x: jax.Array,
+    use_running_average: bool | None = None,
+    *,
+    mask: jax.Array | None = None,
+    **options: Any,
+) -> jax.Array | None:
+    x = checks.array("x", x)
+    if _flax.needs_stock_code(layer, x):
+        return None
+    frozen = nn.merge_param("use_running_average", layer.use_running_average, use_running_average)
+    axes = checks.axes("axis", layer.axis, x.ndim)
+    shape = tuple(x.shape[axis] for axis in axes)
+    mean = layer.variable("batch_stats", "mean", jnp.zeros, shape, jnp.float32)
+    var = layer.variable("batch_stats", "var", jnp.ones, shape, jnp.float32)
+    x, *parameters, dtype = _prepare(layer, x, shape, options.get("residual"))
+    parameters = _layers.for_batch_norm(x, *parameters)
+    wide = checks.promote(x.dtype, jnp.float32)
+    old = mean.value.astype(wide), var.value.astype(wide)
+    options |= {"feature_axes": axes, "epsilon": layer.epsilon, "dtype": dtype}
+    if frozen:
+        return jax_norm.batch_norm_inference(x, *old, *parameters, **options)
+
+    if layer.axis_name is not None and not layer.is_initializing():
+        options |= {"axis_name": layer.axis_name, "axis_index_groups": layer.axis_index_groups}
+    y, moments = jax_norm.batch_norm(x, *parameters, mask=mask, **options)
+    if not layer.is_initializing():
+        mean.value, var.value = jax_norm.update_running_stats(
+            *old, moments, momentum=layer.momentum
+        )
+    return y
+
+
+def _run(norm: Callable[..., Any], layer: Any, x: Any, *, mask: Any = None, **more: Any) -> Any:
+    x = checks.array("x", x)
+    return norm(layer, x, mask, functools.partial(_prepare, layer, x), **more)
+
+
+_layer_norm = functools.partial(_run, _flax.layer_norm)
+_rms_norm = functools.partial(_run, _flax.rms_norm)
+_instance_norm = functools.partial(_run, _flax.instance_norm)
+
+
+def _group_norm(layer: Any, x: jax.Array, *, mask: jax.Array | None = None) -> jax.Array | None:
+    groups, size = layer.num_groups, layer.group_size
+    if size is not None:
+        groups = x.shape[-1] // size if groups is None and x.shape[-1] % size == 0 else None
+    return _run(_flax.group_norm, layer, x, mask=mask, groups=groups)
+
+
+# By the stock method, not the class: a subclass or a lifted transform runs its own code first.
+_NORMS: dict[Any, Callable[..., Any]] = {
+    stock.__call__.__wrapped__: norm  # type: ignore[union-attr]
+    for stock, norm in (
+        (nn.BatchNorm, _batch_norm),
+        (nn.LayerNorm, _layer_norm),
+        (nn.RMSNorm, _rms_norm),
+        (nn.GroupNorm, _group_norm),
+        (nn.InstanceNorm, _instance_norm),
+    )
+}
+
+
+def _intercept(stock: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    norm = _NORMS.get(getattr(context.orig_method, "func", None))
+    y = norm(context.module, *args, **kwargs) if norm else None
+    return stock(*args, **kwargs) if y is None else y

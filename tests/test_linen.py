@@ -1,8 +1,6 @@
 """jax_norm.linen.BatchNorm against Flax's own."""
 
 import functools
-import subprocess
-import sys
 
 import flax.linen as nn
 import flax.serialization
@@ -10,35 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from oracle import assert_close, bf16, f32
+from layer_oracle import RESIDUAL, RNG, X, assert_same
+from layer_oracle import step as step_with
+from oracle import bf16, f32
 
 import jax_norm.linen
 
-RNG = np.random.default_rng(0)
-X, RESIDUAL = RNG.normal(1, 2, (2, 8, 3, 4, 8)).astype(f32)
 RANDOM = dict(scale_init=nn.initializers.normal(1), bias_init=nn.initializers.normal(1))
 
 
 def train_step(call, variables, x):
-    """Outputs, new state, and gradients through both."""
-
-    def loss(params, x):
-        y, state = call(variables | {"params": params}, x)
-        return y.real.astype(f32).ravel()[::3].sum() + sum(
-            map(jnp.sum, jax.tree.leaves(state))
-        ).real, (y, state)
-
-    return jax.jit(jax.grad(loss, (0, 1), has_aux=True))(variables.get("params", {}), x)
-
-
-def assert_same(actual, expected):
-    def compare(a, e):
-        assert a.dtype == e.dtype
-        tolerance = max(2e-5, float(jnp.finfo(a.dtype).eps))
-        assert_close(a.real, e.real, tolerance)
-        assert_close(a.imag, e.imag, tolerance)
-
-    jax.tree.map(compare, actual, expected)
+    return step_with(
+        lambda params, x: call(variables | {"params": params}, x), variables.get("params", {}), x
+    )
 
 
 def compare_with_stock(x, training, implementation, options, **call):
@@ -170,9 +152,3 @@ def test_pmap(groups):
         return step(X.reshape(4, 2, 3, 4, 8))
 
     assert_same(run(jax_norm.linen.BatchNorm), run(nn.BatchNorm))
-
-
-def test_flax_is_optional():
-    program = "import sys; sys.modules['flax'] = None; import jax_norm; import jax_norm.linen"
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert "ImportError: jax_norm.linen needs Flax" in result.stderr

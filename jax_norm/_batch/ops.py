@@ -14,10 +14,12 @@ from jax_norm._core import checks, path, varying
 from jax_norm._core.activation import Activation, activate
 from jax_norm._core.checks import Implementation
 from jax_norm._core.kernel import Arrays
+from jax_norm._core.marker import marked
 from jax_norm._core.moments import Moments, measure
 from jax_norm._core.sync import Sync
 
 
+@marked
 def batch_norm(
     x: ArrayLike,
     scale: ArrayLike | None = None,
@@ -72,6 +74,7 @@ def batch_norm(
     return norm.run_plain(wide, mean=moments.mean, var=moments.var), moments
 
 
+@marked
 def batch_norm_inference(
     x: ArrayLike,
     mean: ArrayLike,

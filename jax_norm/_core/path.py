@@ -1,12 +1,26 @@
 """The choice between a norm's kernels and plain JAX."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+import contextvars
+from collections.abc import Iterable, Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_norm._core.checks import Implementation
+
+_record: contextvars.ContextVar[list[str | None]] = contextvars.ContextVar("record")
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[str | None]]:
+    """Lists, for each choice made meanwhile, why it was plain JAX, or None for the kernels."""
+    token = _record.set([])
+    try:
+        yield _record.get()
+    finally:
+        _record.reset(token)
 
 
 def uses_kernels(
@@ -28,4 +42,10 @@ def uses_kernels(
     obstacle = next((name for name, is_present in obstacles.items() if is_present), None)
     if obstacle and implementation == "cuda":
         raise ValueError(f"implementation='cuda' has no kernel for {obstacle}")
-    return not obstacle and implementation != "xla"
+    reason = (
+        "implementation='xla'"
+        if implementation == "xla"
+        else obstacle and f"no kernel for {obstacle}"
+    )
+    _record.get([]).append(reason)
+    return not reason

@@ -8,9 +8,11 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_norm._core.activation import Activation
 from jax_norm._core.checks import Implementation, count
+from jax_norm._core.marker import marked
 from jax_norm._group import request
 
 
+@marked
 def group_norm(
     x: ArrayLike,
     scale: ArrayLike | None = None,
@@ -52,6 +54,7 @@ def group_norm(
     return request.run(**locals())
 
 
+@marked
 def instance_norm(
     x: ArrayLike,
     scale: ArrayLike | None = None,

@@ -11,9 +11,11 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_norm._core.activation import Activation
 from jax_norm._core.checks import Implementation
+from jax_norm._core.marker import marked
 from jax_norm._row import request
 
 
+@marked
 def layer_norm(
     x: ArrayLike,
     scale: ArrayLike | None = None,
@@ -45,6 +47,7 @@ def layer_norm(
     return request.run(**locals(), centered=True)[0]
 
 
+@marked
 def rms_norm(
     x: ArrayLike,
     scale: ArrayLike | None = None,
@@ -62,6 +65,7 @@ def rms_norm(
     return request.run(**locals(), centered=False)[0]
 
 
+@marked
 def add_layer_norm(
     x: ArrayLike,
     residual: ArrayLike | None,
@@ -110,6 +114,7 @@ def add_layer_norm(
     return request.run(**locals(), centered=True)
 
 
+@marked
 def add_rms_norm(
     x: ArrayLike,
     residual: ArrayLike | None,

@@ -45,9 +45,11 @@ bool divide_work(Plan& plan) {
 bool share_out_slabs(Plan& plan, const Device& device) {
   const int by_memory =
       (device.shared_bytes + kReservedBytes) / (plan.shared_bytes + kReservedBytes);
-  plan.side_by_side = plan.cooperative() ? 1 + plan.paired : std::min(kMaxWarps / plan.warps, by_memory);
+  plan.side_by_side =
+      plan.cooperative() ? 1 + plan.paired : std::min(kMaxWarps / plan.warps, by_memory);
   const int places = device.multiprocessors * plan.side_by_side;
-  const int resident = std::min(places, plan.cooperative() ? kMaxBlocks : 16 * kMaxBlocks) / plan.team;
+  const int resident =
+      std::min(places, plan.cooperative() ? kMaxBlocks : 16 * kMaxBlocks) / plan.team;
   if (plan.cooperative() && resident == 0) return false;
   plan.rounds = plan.stage == Stage::kFused ? ceil_div(plan.slabs, resident) : 1;
   plan.teams = ceil_div(plan.slabs, plan.rounds);

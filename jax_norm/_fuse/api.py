@@ -1,0 +1,95 @@
+"""Traces a function with markers, and runs or describes what `rewrite` makes of it."""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.extend.core
+from jax.extend.core import JaxprEqn
+
+from jax_norm._core import marker
+from jax_norm._fuse.graph import inner_jaxprs
+from jax_norm._fuse.report import Report, describe
+from jax_norm._fuse.rewrite import rewrite
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def fuse(fn: Callable[P, R]) -> Callable[P, R]:
+    """Returns `fn`, with each norm's element-wise neighbours moved into its kernel.
+
+    That covers a following `jax.nn.relu` or SiLU, a residual add after batch norm or before layer
+    or RMS norm, and casts on either side. Only rounding changes.
+
+    `fn` must be pure, as for `jax.jit`, and is traced at each call: put `jit` and `grad` around
+    the result. Arguments of any kind pass through, and so do results that are not arrays.
+    """
+    return fuse_switched(fn, None)
+
+
+def fuse_switched(fn: Callable[P, R], framework: str | None) -> Callable[P, R]:
+    """`fuse` for a function that also switches that framework's layers. It warns if none came."""
+    if not callable(fn):
+        raise TypeError(f"fn must be callable, got {type(fn).__name__}")
+
+    @functools.wraps(fn, updated=())
+    def fused(*args: P.args, **kwargs: P.kwargs) -> R:
+        closed, rebuild = _trace(lambda: fn(*args, **kwargs), framework)
+        if framework and not any(_norms(closed.jaxpr)):
+            warn_of_nothing(framework)
+        return rebuild(jax.extend.core.jaxpr_as_fun(rewrite(closed))())
+
+    return fused
+
+
+def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
+    """A printable table of the norms in `fuse(fn)(*args, **kwargs)`. It needs no GPU.
+
+    Each row has a norm's shape and dtype, whether an NVIDIA GPU runs a kernel or the JAX path, what
+    is fused, and the reason where not. Arrays may be given as `jax.ShapeDtypeStruct`.
+    """
+    tree: Any
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    abstract = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)}
+
+    def run(arrays: dict[int, jax.Array]) -> Any:
+        args, kwargs = tree.unflatten([arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
+        return fn(*args, **kwargs)
+
+    closed, _ = _trace(run, None, abstract)
+    return Report(tuple(map(describe, _norms(rewrite(closed).jaxpr))))
+
+
+def warn_of_nothing(framework: str) -> None:
+    message = f"jax_norm.{framework}.accelerate found no norm layer to switch."
+    warnings.warn(message, UserWarning, stacklevel=3)
+
+
+def _trace(run: Callable[..., Any], framework: str | None, *args: Any) -> tuple[Any, Any]:
+    """The jaxpr of the arrays that `run` returns, and a function that puts them among the rest."""
+    found: list[Any] = []
+
+    def arrays_of(*args: Any) -> list[jax.Array]:
+        leaves, tree = jax.tree.flatten(run(*args))
+        found[:] = tree, [None if isinstance(leaf, jax.Array) else leaf for leaf in leaves]
+        return [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
+
+    def rebuild(arrays: list[jax.Array]) -> Any:
+        (tree, leaves), rest = found, iter(arrays)
+        return tree.unflatten([next(rest) if leaf is None else leaf for leaf in leaves])
+
+    with marker.tracers(marker.tracers.value | {framework}):
+        return jax.make_jaxpr(arrays_of)(*args), rebuild
+
+
+def _norms(jaxpr: Any) -> Iterator[JaxprEqn]:
+    """Markers, and the forward kernels of norms that were differentiated before `fuse` saw them."""
+    for eqn in jaxpr.eqns:
+        name = eqn.primitive.name
+        if name.startswith("jax_norm") and "backward" not in name and "stats" not in name:
+            yield eqn
+        for inner in inner_jaxprs(eqn):
+            yield from _norms(inner)

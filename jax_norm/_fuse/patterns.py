@@ -1,0 +1,124 @@
+"""Recognises a norm's possible neighbours."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal
+
+from jax_norm._fuse.graph import Graph, inner_jaxprs
+
+_KERNEL_DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
+
+# What XLA gives the layout of its neighbours, and how much of it may lie before a convolution.
+_KEEPS_LAYOUT = frozenset(
+    [
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "max",
+        "min",
+        "neg",
+        "tanh",
+        "logistic",
+        "select_n",
+        "convert_element_type",
+        "custom_jvp_call",
+        "jit",
+        "reshape",
+        "squeeze",
+        "broadcast_in_dim",
+        "transpose",
+        "concatenate",
+        "pad",
+        "reduce_window_max",
+        "reduce_window_sum",
+        "jax_norm",
+    ]
+)
+_REACH = 8
+
+
+def is_cast(eqn: JaxprEqn | None) -> bool:
+    if eqn is None or eqn.primitive.name != "convert_element_type":
+        return False
+    before, after = eqn.invars[0].aval, eqn.outvars[0].aval
+    is_plain = not (eqn.params["weak_type"] or eqn.params.get("sharding"))
+    return is_plain and all(getattr(a, "dtype", None) in _KERNEL_DTYPES for a in (before, after))
+
+
+def is_add(eqn: JaxprEqn | None) -> bool:
+    return eqn is not None and eqn.primitive.name == "add"
+
+
+def broadcasts(graph: Graph, add: JaxprEqn) -> bool:
+    def is_whole(var: Any) -> bool:
+        source = graph.producer(var)
+        is_spread = source is not None and source.primitive.name == "broadcast_in_dim"
+        total: Any = add.outvars[0].aval
+        return not is_spread and (var.aval.shape, var.aval.sharding) == (
+            total.shape,
+            total.sharding,
+        )
+
+    return not all(not isinstance(var, Literal) and is_whole(var) for var in add.invars)
+
+
+def activation_of(graph: Graph, y: Any, users: list[JaxprEqn]) -> str | None:
+    """The activation that these equations, all of y's users, make of y."""
+    if len(users) == 1 and users[0].invars == [y]:
+        (eqn,) = users
+        # A custom derivative is code, so only its origin tells that the slope at 0 is 0.
+        if eqn.primitive.name == "custom_jvp_call" and _origin(eqn) == _origin_of_relu():
+            return "relu"
+        if eqn.primitive.name == "jit":
+            (body,) = inner_jaxprs(eqn)
+            inner = Graph(body.eqns, body.outvars)
+            if body.eqns and [*body.outvars] == body.eqns[-1].outvars and len(body.invars) == 1:
+                uses = inner.users(body.invars[0])
+                return activation_of(inner, body.invars[0], uses) if uses == body.eqns else None
+    if [eqn.primitive.name for eqn in users] == ["logistic", "mul"]:
+        (sigmoid,) = users[0].outvars
+        if graph.has_one_use(sigmoid) and graph.users(sigmoid)[0] is users[1]:
+            return "silu"
+    return None
+
+
+def is_near_convolution(graph: Graph, x: Any, y: Any) -> bool:
+    """Before x or after y."""
+    size = x.aval.size
+    before, after = [x], [y]
+    for _ in range(_REACH):
+        sources = [eqn for var in before if (eqn := graph.producer(var)) is not None]
+        users = [eqn for var in after for eqn in graph.users(var)]
+        if any(map(_convolves, sources + users)):
+            return True
+        before = [
+            v
+            for e in _passing(sources)
+            for v in e.invars
+            if np.prod(getattr(v.aval, "shape", ())) * 16 >= size
+        ]
+        after = [eqn.outvars[0] for eqn in _passing(users)]
+    return False
+
+
+def _passing(eqns: list[JaxprEqn]) -> list[JaxprEqn]:
+    return list({id(eqn): eqn for eqn in eqns if eqn.primitive.name in _KEEPS_LAYOUT}.values())
+
+
+def _convolves(eqn: JaxprEqn) -> bool:
+    inner = (e for jaxpr in inner_jaxprs(eqn) for e in jaxpr.eqns)
+    return eqn.primitive.name == "conv_general_dilated" or any(map(_convolves, inner))
+
+
+def _origin(eqn: JaxprEqn) -> str | None:
+    return inner_jaxprs(eqn)[0].debug_info.func_src_info
+
+
+@functools.cache
+def _origin_of_relu() -> str | None:
+    return _origin(jax.make_jaxpr(jax.nn.relu)(jax.ShapeDtypeStruct((), jnp.float32)).eqns[0])

@@ -1,0 +1,166 @@
+"""Drop-in layers for `flax.nnx`, and `accelerate` for models that use the stock ones."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+import jax_norm
+from jax_norm import _flax, _layers
+from jax_norm._core import checks, optional
+from jax_norm._fuse.api import warn_of_nothing
+
+with optional.needing("flax", "flax", "nnx"):
+    from flax import nnx
+    from flax.nnx.nn import dtypes
+
+__all__ = ["BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm", "RMSNorm", "accelerate"]
+
+_Model = TypeVar("_Model", bound=nnx.Module)
+
+
+class BatchNorm(nnx.BatchNorm):
+    """`flax.nnx.BatchNorm` on jax_norm's kernels, with the same arguments and state."""
+
+    def __call__(self, x: Any, use_running_average: bool | None = None, *, mask: Any = None) -> Any:
+        x = checks.array("x", x)
+        frozen = self.use_running_average if use_running_average is None else use_running_average
+        if frozen is None or _flax.needs_stock_code(self, x):
+            return super().__call__(x, use_running_average, mask=mask)
+        old = self.mean[...], self.var[...]
+        x, dtype, promoted = _promote(self, x, *old, *_parameters(self))
+        mean, var, scale, bias = _layers.for_batch_norm(x, *promoted)
+        options: dict[str, Any] = {
+            "feature_axes": self.axis,
+            "epsilon": self.epsilon,
+            "dtype": dtype,
+        }
+        if frozen:
+            return jax_norm.batch_norm_inference(x, mean, var, scale, bias, **options)
+        if self.axis_name is not None:
+            options |= {"axis_name": self.axis_name, "axis_index_groups": self.axis_index_groups}
+        y, moments = jax_norm.batch_norm(x, scale, bias, mask=mask, **options)
+        new = jax_norm.update_running_stats(*old, moments, momentum=self.momentum)
+        self.mean[...], self.var[...] = jax.lax.stop_gradient(new)
+        return y
+
+
+class LayerNorm(nnx.LayerNorm):
+    """`flax.nnx.LayerNorm` on jax_norm's kernels, with the same arguments and state."""
+
+    def __call__(self, x: Any, *, mask: Any = None) -> Any:
+        return _run(_flax.layer_norm, self, x, mask, super().__call__)
+
+
+class RMSNorm(nnx.RMSNorm):
+    """`flax.nnx.RMSNorm` on jax_norm's kernels, with the same arguments and state."""
+
+    def __call__(self, x: Any, mask: Any = None) -> Any:
+        return _run(_flax.rms_norm, self, x, mask, super().__call__)
+
+
+class GroupNorm(nnx.GroupNorm):
+    """`flax.nnx.GroupNorm` on jax_norm's kernels, with the same arguments and state."""
+
+    def __call__(self, x: Any, *, mask: Any = None) -> Any:
+        norm = functools.partial(_flax.group_norm, groups=self.num_groups)
+        return _run(norm, self, x, mask, super().__call__)
+
+
+class InstanceNorm(nnx.InstanceNorm):
+    """`flax.nnx.InstanceNorm` on jax_norm's kernels, with the same arguments and state."""
+
+    def __call__(self, x: Any, *, mask: Any = None) -> Any:
+        return _run(_flax.instance_norm, self, x, mask, super().__call__)
+
+
+_LAYERS = {ours.__base__: ours for ours in (BatchNorm, LayerNorm, RMSNorm, GroupNorm, InstanceNorm)}
+
+
+def accelerate(model: _Model) -> _Model:
+    """Switches the model's stock norm layers in place, fuses its `__call__`, and returns it.
+
+    Its state stays as it is. Call it before making an optimizer or splitting the model.
+    """
+    if not isinstance(model, nnx.Module):
+        raise TypeError(f"model must be an nnx.Module, got {type(model).__name__}")
+    nodes = [node for _, node in nnx.iter_graph(model)]
+    for node in nodes:
+        if type(node) in _LAYERS:
+            object.__setattr__(node, "__class__", _LAYERS[type(node)])
+    if not any(isinstance(node, tuple(_LAYERS.values())) for node in nodes):
+        warn_of_nothing("nnx")
+    if callable(model) and not hasattr(model, "_is_fused"):
+        object.__setattr__(model, "__class__", _fused_class(type(model)))
+    return model
+
+
+@functools.cache
+def _fused_class(base: Any) -> Any:
+    def __call__(*args: Any, **kwargs: Any) -> Any:
+        return _call_fused(base.__call__, args, kwargs)
+
+    names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
+    return type(base)(base.__name__, (base,), {"__call__": __call__, "_is_fused": True, **names})
+
+
+def _call_fused(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Runs the method on copies of the objects among its arguments, and updates what changed."""
+
+    def is_object(value: Any) -> bool:
+        return isinstance(value, nnx.Pytree | nnx.Variable)
+
+    tree: Any
+    leaves, tree = jax.tree.flatten((args, kwargs), is_object)
+    objects = nnx.Dict({str(i): leaf for i, leaf in enumerate(leaves) if is_object(leaf)})
+    graph, state = nnx.split(objects)
+
+    def arrays_of(objects: Any) -> dict[Any, Any]:
+        flat = nnx.to_flat_state(nnx.state(objects))
+        return {path: (value, [*map(id, jax.tree.leaves(value))]) for path, value in flat}
+
+    def pure() -> Any:
+        copies = nnx.merge(graph, state, copy=True)
+        before = {path: ids for path, (_, ids) in arrays_of(copies).items()}
+        args, kwargs = tree.unflatten([copies.get(str(i), leaf) for i, leaf in enumerate(leaves)])
+        result = method(*args, **kwargs)
+        after = arrays_of(copies).items()
+        return result, nnx.from_flat_state(
+            [(p, v) for p, (v, ids) in after if before.get(p) != ids]
+        )
+
+    result, changed = jax_norm.fuse(pure)()
+    nnx.update(objects, changed)
+    return result
+
+
+def _parameters(layer: Any) -> list[Any]:
+    variables = (getattr(layer, name, None) for name in ("scale", "bias"))
+    return [None if variable is None else variable[...] for variable in variables]
+
+
+def _promote(layer: Any, x: jax.Array, *arrays: Any) -> tuple[jax.Array, Any, Any]:
+    """The layer's casts, but for one that only widens x. Returns x, y's dtype, and the rest."""
+    if layer.promote_dtype is not dtypes.promote_dtype:
+        x, *rest = layer.promote_dtype((x, *arrays), dtype=layer.dtype)
+        dtype = _layers.result_dtype(x, *rest[-2:]) if layer.dtype is None else layer.dtype
+        return _layers.as_float(x, dtype), dtype, rest
+    dtype = dtypes.canonicalize_dtype(x, *arrays, dtype=layer.dtype)
+    x = x if checks.promote(x.dtype, dtype) == dtype else x.astype(dtype)
+    return (
+        _layers.as_float(x, dtype),
+        dtype,
+        [a if a is None else jnp.asarray(a, dtype) for a in arrays],
+    )
+
+
+def _run(norm: Callable[..., Any], layer: Any, x: Any, mask: Any, stock: Callable[..., Any]) -> Any:
+    def prepare(_: tuple[int, ...]) -> Any:
+        cast, dtype, parameters = _promote(layer, x, *_parameters(layer))
+        return cast, *parameters, dtype
+
+    x = checks.array("x", x)
+    y = norm(layer, x, mask, prepare)
+    return stock(x, mask=mask) if y is None else y

@@ -1,0 +1,63 @@
+"""Compares a framework's layer with its stock one."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from oracle import assert_close, f32
+
+RNG = np.random.default_rng(0)
+X, RESIDUAL = RNG.normal(1, 2, (2, 8, 3, 4, 8)).astype(f32)
+MASK = RNG.random(X.shape) < 0.8
+
+
+def assert_same(actual, expected, roundings=1):
+    """Equal trees, dtypes and values. Some stock layers round often in half precision."""
+    coarsest = max(float(jnp.finfo(a.dtype).eps) for a in jax.tree.leaves(actual) if is_float(a))
+
+    def compare(a, e):
+        assert a.dtype == e.dtype
+        if not is_float(a):
+            return np.testing.assert_array_equal(a, e)
+        tolerance = max(
+            2e-5, roundings * (coarsest if roundings > 1 else float(jnp.finfo(a.dtype).eps))
+        )
+        assert_close(a.real, e.real, tolerance)
+        assert_close(a.imag, e.imag, tolerance)
+
+    jax.tree.map(compare, actual, expected)
+
+
+def is_float(array):
+    return jnp.issubdtype(array.dtype, jnp.inexact)
+
+
+def randomized(tree):
+    """Scale 1 and bias 0 would hide faults."""
+    rng = np.random.default_rng(1)
+    return jax.tree.map(
+        lambda a: jnp.asarray(rng.uniform(0.5, 1.5, a.shape), a.dtype) if is_float(a) else a, tree
+    )
+
+
+def gradients_and_results(apply, params, x):
+    """`apply(params, x)` gives the output and the new state. Gradients flow through both."""
+
+    def loss(params, x):
+        y, state = apply(params, x)
+        terms = [y.ravel()[::3], *filter(is_float, jax.tree.leaves(state))]
+        return sum(term.real.astype(f32).sum() for term in terms), (y, state)
+
+    return jax.grad(loss, (0, 1), has_aux=True)(params, x)
+
+
+def step(apply, params, x):
+    return jax.jit(lambda *args: gradients_and_results(apply, *args))(params, x)
+
+
+def pmap_step(apply, params, x):
+    def run(params, x):
+        return gradients_and_results(apply, params, x)
+
+    return jax.pmap(run, "i", in_axes=(None, 0), backend="cpu")(
+        params, x.reshape(4, -1, *x.shape[1:])
+    )
