@@ -1,4 +1,4 @@
-"""Times one SGD step of whole models, with Flax's norms and with ours."""
+"""Times one SGD step of whole models, with Flax's norms, with ours, and through `accelerate`."""
 
 import argparse
 import math
@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jax_norm.linen
 from benchmarks import timing
 from benchmarks.decoder import Decoder
 from benchmarks.resnet import ResNet50
@@ -48,11 +49,15 @@ def loss_for(outputs: jax.Array, labels: jax.Array) -> jax.Array:
 
 
 class Trainer:
-    def __init__(self, model: nn.Module, inputs: jax.Array, labels: jax.Array) -> None:
+    def __init__(
+        self, model: nn.Module, inputs: jax.Array, labels: jax.Array, accelerated: bool = False
+    ) -> None:
+        apply = jax_norm.linen.accelerate(model.apply) if accelerated else model.apply
+
         def step(variables: Any, inputs: jax.Array, labels: jax.Array) -> Any:
             def loss_of(params: Any) -> Any:
                 given = variables | {"params": params}
-                outputs, state = model.apply(given, inputs, mutable=["batch_stats"])
+                outputs, state = apply(given, inputs, mutable=["batch_stats"])
                 return loss_for(outputs, labels), state
 
             (loss, state), grads = jax.value_and_grad(loss_of, has_aux=True)(variables["params"])
@@ -76,13 +81,14 @@ class Trainer:
         self.train(steps)
         self.milliseconds.append((time.perf_counter() - start) * 1e3 / steps)
 
-    def report(self, name: str) -> None:
+    def report(self, name: str, baseline: float) -> None:
         memory = self.step.memory_analysis()
         assert memory is not None
         print(
             f"| {name} | {statistics.median(self.milliseconds):.2f} "
             f"| {min(self.milliseconds):.2f} to {max(self.milliseconds):.2f} "
-            f"| {memory.temp_size_in_bytes / 2**30:.2f} | {self.first_loss:.3f} |"
+            f"| {baseline / statistics.median(self.milliseconds):.3f} "
+            f"| {memory.temp_size_in_bytes / 2**30:.3f} | {self.first_loss:.3f} |"
         )
 
 
@@ -91,18 +97,22 @@ def compare(name: str, batch: int | None, profile: bool) -> None:
     rng = np.random.default_rng(0)
     inputs = jnp.asarray(rng.normal(size=(batch or usual_batch, *shape)).astype(jnp.bfloat16))
     labels = jnp.asarray(rng.integers(1000, size=len(inputs)))
-    stock, ours = (Trainer(model(fused), inputs, labels) for fused in (False, True))
-    if 'custom_call_target="jax_norm_' not in (ours.step.as_text() or ""):
+    trainers = {
+        "Flax under XLA": Trainer(model(False), inputs, labels),
+        "fused by hand": Trainer(model(True), inputs, labels),
+        "accelerate": Trainer(model(False), inputs, labels, accelerated=True),
+    }
+    stock, by_hand, ours = trainers.values()
+    if any('target="jax_norm_' not in (t.step.as_text() or "") for t in (by_hand, ours)):
         raise SystemExit("jax_norm's kernels are not in the compiled step.")
-    for _ in range(5):  # In turns, so that a drift in clocks touches both.
-        stock.time()
-        ours.time()
+    for _ in range(5):  # In turns, so that a drift in clocks touches all.
+        for trainer in trainers.values():
+            trainer.time()
 
-    print(f"\n| {name} | ms a step | range | scratch GiB | first loss |\n" + "| --- " * 5 + "|")
-    stock.report("Flax under XLA")
-    ours.report("jax_norm")
-    speedup = statistics.median(stock.milliseconds) / statistics.median(ours.milliseconds)
-    print(f"\n{speedup:.3f}x as fast")
+    print(f"\n| {name} | ms a step | range | speedup | scratch GiB | first loss |")
+    print("| --- " * 6 + "|")
+    for label, trainer in trainers.items():
+        trainer.report(label, statistics.median(stock.milliseconds))
     if profile:
         for kernel, microseconds in timing.totals_by_name(timing.record(lambda: ours.train(1)))[
             :30

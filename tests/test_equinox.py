@@ -2,6 +2,7 @@
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from layer_oracle import X, assert_same, pmap_step, randomized, step
@@ -31,8 +32,16 @@ def compare(name, options, x=IMAGES, run=step):
         params, rest = eqx.partition(convert(layer), eqx.is_inexact_array)
 
         def two_steps(params, x):
+            # Under pmap, Equinox refuses to update a state whose type lacks the mesh.
+            on_mesh = jax.lax.stop_gradient(x).sum()
             mapped = jax.vmap(eqx.combine(params, rest), (0, None), (0, None), axis_name="b")
-            first, new = mapped(x, randomized(state))
+            first, new = mapped(
+                x,
+                jax.tree.map(
+                    lambda a: a if a.dtype == bool else jnp.where(jnp.isnan(on_mesh), a, a),
+                    randomized(state),
+                ),
+            )
             second, new = mapped(x * x, new)
             return first + second, new
 

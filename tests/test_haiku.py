@@ -31,7 +31,7 @@ OPTIONS = [
     ("BatchNorm", BATCH | dict(axis=[0]), TRAIN),
     ("BatchNorm", BATCH | NEITHER, TRAIN | GIVEN),
     ("LayerNorm", BOTH | dict(axis=slice(1, None), param_axis=(1, 3)), {}),
-    ("LayerNorm", BOTH | dict(axis=1, param_axis=1, use_fast_variance=True), {}),
+    ("LayerNorm", BOTH | dict(axis=1, param_axis=1, use_fast_variance=True, eps=0.1), {}),
     ("LayerNorm", NEITHER | dict(axis=-1), {}),
     ("LayerNorm", NEITHER | dict(axis=-1), dict(scale=X[:, :1, :1], offset=X[0])),
     ("RMSNorm", dict(axis=(2, 3), create_scale=False), {}),

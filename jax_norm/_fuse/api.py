@@ -7,6 +7,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.extend.core
+import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jax_norm._core import marker
@@ -40,7 +42,8 @@ def fuse_switched(fn: Callable[P, R], framework: str | None) -> Callable[P, R]:
         closed, rebuild = _trace(lambda: fn(*args, **kwargs), framework)
         if framework and not any(_norms(closed.jaxpr)):
             warn_of_nothing(framework)
-        return rebuild(jax.extend.core.jaxpr_as_fun(rewrite(closed))())
+        results = jax.extend.core.jaxpr_as_fun(rewrite(closed))()
+        return rebuild([*map(_as_array, results, closed.out_avals)])
 
     return fused
 
@@ -53,7 +56,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     """
     tree: Any
     leaves, tree = jax.tree.flatten((args, kwargs))
-    abstract = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)}
+    abstract = {i: leaf for i, leaf in enumerate(leaves) if _is_abstract(leaf)}
 
     def run(arrays: dict[int, jax.Array]) -> Any:
         args, kwargs = tree.unflatten([arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
@@ -66,6 +69,19 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
 def warn_of_nothing(framework: str) -> None:
     message = f"jax_norm.{framework}.accelerate found no norm layer to switch."
     warnings.warn(message, UserWarning, stacklevel=3)
+
+
+def _as_array(result: Any, aval: Any) -> jax.Array:
+    """A constant result comes back as a Python or NumPy value."""
+    if isinstance(result, jax.Array):
+        return result
+    return jnp.asarray(result, None if aval.weak_type else aval.dtype)
+
+
+def _is_abstract(leaf: Any) -> bool:
+    """NumPy would do the arithmetic on its own arrays, out of sight."""
+    is_data = isinstance(leaf, np.ndarray) and jnp.issubdtype(leaf.dtype, jnp.floating)
+    return is_data or isinstance(leaf, jax.ShapeDtypeStruct)
 
 
 def _trace(run: Callable[..., Any], framework: str | None, *args: Any) -> tuple[Any, Any]:

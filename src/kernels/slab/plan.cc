@@ -45,8 +45,7 @@ bool divide_work(Plan& plan) {
 bool share_out_slabs(Plan& plan, const Device& device) {
   const int by_memory =
       (device.shared_bytes + kReservedBytes) / (plan.shared_bytes + kReservedBytes);
-  plan.side_by_side =
-      plan.cooperative() ? 1 + plan.paired : std::min(kMaxWarps / plan.warps, by_memory);
+  plan.side_by_side = plan.cooperative() ? 1 : std::min(kMaxWarps / plan.warps, by_memory);
   const int places = device.multiprocessors * plan.side_by_side;
   const int resident =
       std::min(places, plan.cooperative() ? kMaxBlocks : 16 * kMaxBlocks) / plan.team;
@@ -89,8 +88,7 @@ bool lay_out_shared_memory(Plan& plan, const Problem& problem, const Device& dev
 
   // The threads' partials take the ring's place between the passes.
   const int partials_bytes = plan.threads() * pack_channels * kPartialBytes;
-  const int own = plan.paired ? (device.shared_bytes - kReservedBytes) / 2 : device.shared_bytes;
-  const int room = own - plan.pinned_start;
+  const int room = device.shared_bytes - plan.pinned_start;
   const bool pins = plan.stage == Stage::kFused;
   const bool pins_all = pins && plan.tiles <= (room - partials_bytes) / plan.tile_bytes;
   const int ring_bytes = std::max(partials_bytes, pins_all ? 0 : ring * plan.tile_bytes);
@@ -99,7 +97,7 @@ bool lay_out_shared_memory(Plan& plan, const Problem& problem, const Device& dev
   plan.ring_start = plan.pinned_start + plan.pinned * plan.tile_bytes;
   plan.ring_last = plan.ring_start + (depth - 1) * plan.tile_bytes;
   plan.shared_bytes = plan.ring_start + ring_bytes;
-  plan.ahead = ceil_div(kAheadBytes / (1 + plan.paired), plan.tile_bytes);
+  plan.ahead = ceil_div(kAheadBytes, plan.tile_bytes);
   return true;
 }
 

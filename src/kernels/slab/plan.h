@@ -67,8 +67,6 @@ struct Choice {
   int warps;
   int team;
   int bands = 1;
-  bool paired =
-      false;  // Two blocks share a multiprocessor, so that one works while the other meets.
 };
 
 // A move by some number of positions.

@@ -18,9 +18,10 @@ constexpr double kTileLatency = 0.2;  // and the least for a tile of any size.
 constexpr double kSlabOverhead = 0.55;  // To start a slab and merge it within the block,
 constexpr double kWarpOverhead = 0.04;  // and more for each warp.
 constexpr double kMeeting = 1.5;        // To merge within a team, and thrice that as a launch,
-constexpr double kPartialRead = 6e-4;   // and more for each partial that a block reads there.
+constexpr double kPartialRead = 3e-4;   // and more for each partial that a block reads there.
 constexpr double kL2Share = 0.33;       // Of L2, what survives from the first pass to the second.
 constexpr double kSecondRead = 0.5;     // What a byte costs that is read again, even from there.
+constexpr double kThin = 0.08;  // The slowdown of streaming with half the warps, and so the loads.
 
 // DRAM is best at long runs, and a slab's run is its part of a row. Each of these is the bytes that
 // are in effect wasted on a run.
@@ -65,7 +66,9 @@ double estimate(const Problem& problem, const Device& device, const Plan& plan) 
   const double moved = packs * (problem.kept_bytes + applied) + kSecondRead * reread +
                        std::max(reread - kL2Share * device.l2_bytes * waves, 0.0);
   const double bytes = moved * dram_penalty(problem, plan, moved);
-  const double dram = bytes / (kDramRate * device.multiprocessors);
+  const bool is_thin = plan.warps * plan.side_by_side <= kMinWarps;
+  const double dram =
+      bytes / (kDramRate * device.multiprocessors) * (1 + kThin * is_thin * unpinned);
 
   // A last tile that only some rows have costs between nothing and a whole one.
   const double extra = 1.0 * plan.extra_rows / (plan.team * plan.block_rows());
