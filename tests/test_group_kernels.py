@@ -45,10 +45,10 @@ def test_a_refused_cooperative_launch_takes_the_split_stages():
     inputs = case.draw()
     outputs, given, gradients = case.expect(inputs, {"y": inputs["x"]})
     run = compiled_step(case.function("cuda"), inputs, given)
-    with pretending(256, 99) as device:
+    with pretending(256, 160) as device:
         problem = _native.Problem(_native.Shape(*case.shape, 1), 4, 4, 16, 0, 16, False, 4)
         plan = _native.make_plan(problem, device, _native.Stage.FUSED)
-        assert plan.cooperative and plan.warps == 16 and plan.blocks > 200
+        assert plan.cooperative and plan.shared_bytes > 120 << 10 and plan.blocks > 200
         actual = run()
         assert_close(actual[0], outputs)
         assert_close(actual[1], gradients, least_size=1500)

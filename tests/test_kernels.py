@@ -49,11 +49,11 @@ def test_a_refused_cooperative_launch_takes_the_split_stages(compiler_options):
     inputs = case.draw()
     outputs, given, gradients = case.expect(inputs)
     run = compiled_step(case.function("cuda"), inputs, given, compiler_options)
-    with pretending(256, 99) as device:
+    with pretending(256, 160) as device:
         problem = _native.Problem(_native.Shape(1, *case.shape, 1), 4, 4, 16, 16, 16, True)
         plan = _native.make_plan(problem, device, _native.Stage.FUSED)
         # Such a block needs a multiprocessor to itself, and no chip has as many.
-        assert plan.cooperative and plan.warps == 16 and plan.blocks > 200
+        assert plan.cooperative and plan.shared_bytes > 120 << 10 and plan.blocks > 200
         assert_close(run(), (outputs, gradients))
 
 

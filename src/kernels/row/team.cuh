@@ -77,8 +77,11 @@ class Team {
   __device__ void start() const {
 #if __CUDA_ARCH__ >= 900
     if (!plan_.clustered) return;
-    if (threadIdx.x < 2) {
-      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier(threadIdx.x)) : "memory");
+    if (threadIdx.x == 0) {
+#pragma unroll
+      for (int set = 0; set < 2; ++set) {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier(set)) : "memory");
+      }
       asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
     __syncwarp();

@@ -100,7 +100,8 @@ struct Row {
   }
 };
 
-// Calls fetch(row) for each of the team's rows, and work(row) once its inputs have arrived.
+// Calls fetch(row) for each of the team's rows, and work(row, release) once its inputs have
+// arrived. When it has read them all, work may call release() to start the next fetch sooner.
 // start() runs while the first are on their way, and prepare() when they, and any copies that
 // start() began, are there.
 template <Variant K, class Fetch, class Start, class Prepare, class Work>
@@ -128,9 +129,14 @@ __device__ __forceinline__ void walk(const Plan& plan, const Place& place, const
   prepare();
 #pragma unroll 1
   for (int i = 0;; ++i) {
-    work(row_ahead(0, i % 2));
+    bool is_released = false;
+    const auto release = [&] {
+      if (!is_released && i + 2 < plan.iterations) fetch(row_ahead(2, i % 2));
+      is_released = true;
+    };
+    work(row_ahead(0, i % 2), release);
     if (i + 1 == plan.iterations) break;
-    if (i + 2 < plan.iterations) fetch(row_ahead(2, i % 2));
+    release();
     commit_copies();
     await_copies<1>();
     index += plan.step;
