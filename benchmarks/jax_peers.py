@@ -19,9 +19,15 @@ from benchmarks.timing import Workload, count_sets
 Layer = Callable[..., tuple[Any, Any]]
 
 
-def ours(case: Case, backward: bool) -> Workload:
+def split(case: Case, backward: bool) -> Workload | None:
+    """Batch norm's stages for several devices, with their merges, on one device."""
+    return ours(case, backward, axis_name="devices") if case.norm == "batch" else None
+
+
+def ours(case: Case, backward: bool, axis_name: str | None = None) -> Workload:
     def batch(stats: Any, params: Any, x: jax.Array, residual: jax.Array | None = None) -> Any:
         fused: dict[str, Any] = {"activation": case.activation, "implementation": "cuda"}
+        fused["axis_name"] = axis_name
         layer = jax_norm.linen.BatchNorm(False, axis=case.axis, dtype=case.dtype, **fused)
         variables = {"params": params, "batch_stats": stats}
         y, state = layer.apply(variables, x, residual=residual, mutable=["batch_stats"])
@@ -43,6 +49,11 @@ def ours(case: Case, backward: bool) -> Workload:
         return ((jax.vmap(norm) if case.mapped else norm)(x),), None
 
     layers: dict[str, Layer] = {"batch": batch, "group": group}
+    if axis_name:
+        mesh, whole = jax.sharding.Mesh(jax.devices()[:1], axis_name), jax.sharding.PartitionSpec()
+        layers["batch"] = jax.shard_map(
+            batch, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False
+        )
     return _workload(case, layers.get(case.norm, row), backward)
 
 

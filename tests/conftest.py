@@ -7,7 +7,9 @@ import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
-pytest.register_assert_rewrite("devices", "group_oracle", "layer_oracle", "oracle", "row_oracle")
+pytest.register_assert_rewrite(
+    "devices", "group_oracle", "layer_oracle", "oracle", "row_oracle", "sharded_cases"
+)
 
 
 def pytest_addoption(parser):

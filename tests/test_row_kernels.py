@@ -86,6 +86,7 @@ def call(direction, arrays=(), types=(), **attributes):
     defaults |= dict(
         centered=False, sum_dtype="float32", epsilon=np.float32(0), scale_offset=np.float32(0)
     )
+    defaults["shared"] = np.int64(1)
     for prefix in ("", "parallel_"):
         defaults |= {f"{prefix}threshold": np.uint32(0), f"{prefix}gain": np.float32(1)}
     results = [jax.ShapeDtypeStruct(*pair) for pair in types.values()]
@@ -107,6 +108,7 @@ STATS = {"stats": np.ones(4, f32)}
         ("forward", dict(threshold=np.uint32(65536)), "threshold must be below 65536"),
         ("forward", dict(types={"sum": ((32,), bf16)}), "sum has the wrong dtype"),
         ("forward", dict(types={"stats": ((8,), f32)}), "stats has 8 elements, and needs 4"),
+        ("forward", dict(shared=np.int64(2)), "shared must divide the samples"),
         ("backward", dict(), "stats is missing"),
         ("backward", dict(arrays=STATS, types={"dlayer_scale": ((8,), f32)}), "branch is missing"),
         (

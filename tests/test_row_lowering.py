@@ -75,7 +75,7 @@ def test_vmap_over_x_only_adds_rows():
         return jax.vmap(RowCase((5, 16), arrays=ADD.arrays).function(None), (axes,))(inputs)
 
     text = lower_for_cuda(mapped, inputs)
-    assert "broadcast" not in text and "tensor<15x1x16xbf16>" in text
+    assert "shared = 3" in text and "tensor<3x1x1x16xf32>" not in text
 
 
 @pytest.mark.parametrize("seed", range(20))

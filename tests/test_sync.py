@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, PartitionSpec
 from oracle import Case, assert_close, bf16, check, f32, lower_for_cuda, pull_back
 
 import jax_norm
@@ -289,23 +289,3 @@ def test_one_small_collective_a_direction(mapper):
     assert sorted(sizes) == ["2x8", "4x3x8"]
     calls = re.findall(r"@jax_norm_batch_(\w+)", text)
     assert sorted(calls) == ["apply", "backward_apply", "backward_reduce", "stats"]
-
-
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_sharded_jit_takes_the_jax_path_and_gathers_nothing(axis_type):
-    mesh = mesh_of(axis_types=(axis_type,))
-    inputs = CASE.draw()
-    outputs, given, gradients = CASE.expect(inputs)
-
-    def shard(arrays):
-        specs = specs_for(arrays, PartitionSpec("i"))
-        return {n: jax.device_put(a, NamedSharding(mesh, specs[n])) for n, a in arrays.items()}
-
-    with jax.set_mesh(mesh):
-        step = jax.jit(lambda *arrays: pull_back(CASE.function(None), *arrays))
-        arrays = shard(inputs), shard(given)
-        actual = step(*arrays)
-        assert "all-gather" not in step.lower(*arrays).compile().as_text()
-        assert "@jax_norm" not in lower_for_cuda(step, *arrays)
-    assert_close(actual[0], outputs)
-    assert_close(actual[1], gradients)

@@ -1,6 +1,7 @@
 """Batch norm's public functions: they check arguments, choose a path and collapse shapes."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Hashable, Sequence
 
@@ -10,7 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_norm._batch import reference, stages
-from jax_norm._core import checks, path, varying
+from jax_norm._core import checks, path, sharding, varying
 from jax_norm._core.activation import Activation, activate
 from jax_norm._core.checks import Implementation
 from jax_norm._core.kernel import Arrays
@@ -178,18 +179,29 @@ class _Request:
         return math.prod(shape[:first]), math.prod(shape[first:end]), math.prod(shape[end:])
 
     def uses_kernels(self, has_mask: bool = False) -> bool:
-        arrays = [a for a in (self.x, self.residual, *self.per_feature.values()) if a is not None]
-        obstacles = {"feature_axes that are not adjacent": self.collapsed_shape() is None}
-        return path.uses_kernels(self.implementation, arrays, self.wide, has_mask, obstacles)
+        obstacles = {
+            "feature_axes that are not adjacent": self.collapsed_shape() is None,
+            "x sharded over any axis but a leading batch axis": sharding.splits_any(
+                self.x, [*range(1, self.x.ndim), *self.feature_axes]
+            ),
+        }
+        return path.uses_kernels(self.implementation, self.wide, has_mask, obstacles)
 
     def run_kernels(self, sync: Sync | None) -> Arrays:
+        arrays = {"x": self.x, **self.per_feature}
+        if self.residual is not None:
+            arrays["residual"] = self.residual
+        return sharding.with_auto_axes(functools.partial(self._run_kernels, sync), arrays)
+
+    def _run_kernels(self, sync: Sync | None, arrays: Arrays) -> Arrays:
         shape = self.collapsed_shape()
         assert shape is not None
         dtype = reference.kernel_dtype(self.x.dtype, self.unrounded)
-        inputs = {"x": self.x.reshape(shape)}
-        if self.residual is not None:
-            inputs["residual"] = self.residual.astype(dtype).reshape(shape)
-        for name, array in self.per_feature.items():
+        inputs = {"x": arrays["x"].reshape(shape)}
+        if "residual" in arrays:
+            inputs["residual"] = arrays["residual"].astype(dtype).reshape(shape)
+        for name in self.per_feature:
+            array = arrays[name]
             is_moment = name in ("mean", "var")
             inputs[name] = (array.astype(jnp.float32) if is_moment else array).reshape(shape[1])
 
@@ -202,7 +214,7 @@ class _Request:
 
     def run_plain(self, x: jax.Array, **moments: jax.Array) -> jax.Array:
         spread = {
-            name: jnp.expand_dims(array.astype(self.wide), self.reduced_axes)
+            name: sharding.beside(x, jnp.expand_dims(array.astype(self.wide), self.reduced_axes))
             for name, array in (self.per_feature | moments).items()
         }
         z = reference.preactivation(self.epsilon, x, **spread, residual=self.residual)

@@ -1,14 +1,17 @@
 """Batch norm's primitives: fused in each direction, and split so that a psum fits between."""
 
+import functools
 import math
 from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 from jax.core import ShapedArray
 
-from jax_norm._batch import reference
-from jax_norm._core.kernel import Arrays, Kernel, Names, resized
+from jax_norm._batch import reference, shards
+from jax_norm._batch.shards import MOMENTS, SUMS
+from jax_norm._core.kernel import Arrays, Kernel, Names, Shards, resized
 from jax_norm._core.primitive import Primitive
 
 
@@ -22,12 +25,16 @@ def _describe(name: str, x: ShapedArray, options: reference.Options) -> ShapedAr
     return resized(x, (x.shape[-2],), np.float32)
 
 
-def _workspace_bytes(native: ModuleType, x: ShapedArray, results: Names) -> int:
+def _workspace_bytes(native: ModuleType, shape: Any, results: Names, options: Any) -> int:
     return native.SLAB_WORKSPACE_BYTES
 
 
 def slab_primitive(
-    target: str, function: Callable[..., Arrays], always: Names = (), gradients: Names = ()
+    target: str,
+    function: Callable[..., Arrays],
+    always: Names = (),
+    gradients: Names = (),
+    spread: Callable[[Shards, Arrays], Arrays | None] | None = None,
 ) -> Primitive:
     def written(wanted: Names) -> Names:
         return (*always, "y") if "gate" in wanted else always
@@ -38,15 +45,13 @@ def slab_primitive(
             function,
             _describe,
             _workspace_bytes,
+            spread or functools.partial(shards.spread, target.removeprefix("batch_")),
             written,
             gradients,
             compact=("scale", "bias", "pre_bias"),
         )
     )
 
-
-MOMENTS = ("mean", "var")
-SUMS = ("dscale", "dbias")
 
 forward = slab_primitive("batch_forward", reference.forward, always=MOMENTS)
 stats = slab_primitive("batch_stats", reference.stats, always=MOMENTS)

@@ -27,7 +27,7 @@ class Options:
     count: int = 0  # For backward_apply: the values behind a channel's statistics, on all devices.
     group: int = 1  # For group norm: the channels that share statistics.
 
-    def attributes(self) -> dict[str, Any]:
+    def attributes(self, shape: tuple[int, ...]) -> dict[str, Any]:
         return {
             "epsilon": np.float32(self.epsilon),
             "activation": self.activation or "none",

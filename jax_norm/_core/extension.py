@@ -59,6 +59,7 @@ def register() -> ModuleType | str:
         )
     for target, handler in native.handlers().items():
         jax.ffi.register_ffi_target(target, handler, platform="CUDA")
+        jax.ffi.register_ffi_target_as_batch_partitionable(target)
     return native
 
 

@@ -14,8 +14,22 @@ Names = tuple[str, ...]
 
 
 class Options(Hashable, Protocol):
-    def attributes(self) -> dict[str, Any]:
-        """The custom call's attributes."""
+    def attributes(self, shape: tuple[int, ...]) -> dict[str, Any]:
+        """The custom call's attributes, for x of that shape."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Shards:
+    """A call in a program that XLA will partition over `devices`.
+
+    `run(target, operands, results, options)` calls any kernel so that XLA may split its batch axes,
+    which every operand must have in full.
+    """
+
+    devices: int
+    results: Names
+    options: Any
+    run: Callable[[str, Arrays, Names, Any], Arrays]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,18 +43,20 @@ class Kernel:
       target: The name of the custom call, and of its primitive.
       reference: `reference(options, **operands)` gives every result by name.
       describe: `describe(name, x, options)` gives the type of an operand or a result.
-      workspace_bytes: Given the extension, x's type and the results.
+      workspace_bytes: Given the extension, x's shape, the results and the options.
+      spread: Gives the results by way of `Shards.run`, or None to leave them to plain JAX.
       written: The results that the kernel also writes when it is asked for these.
       gradients: For a backward kernel, the operands that it is linear in and cannot do without.
-      shared: For a kernel whose rows, on the third axis from the end, do not affect each other:
-        the arrays that serve all rows. Where none of them is mapped, vmap only adds rows.
+      shared: For a kernel whose rows do not affect each other: the arrays that serve all rows.
+        Where none of them is mapped, vmap only adds to the `shared_axes` of the options.
       compact: The operands whose batch axes may instead all have size 1. vmap does not copy those.
     """
 
     target: str
     reference: Callable[..., Arrays]
     describe: Callable[[str, ShapedArray, Any], ShapedArray]
-    workspace_bytes: Callable[[ModuleType, ShapedArray, Names], int]
+    workspace_bytes: Callable[[ModuleType, tuple[int, ...], Names, Any], int]
+    spread: Callable[[Shards, Arrays], Arrays | None]
     written: Callable[[Names], Names] = lambda results: ()
     gradients: Names = ()
     shared: Names = ()
@@ -62,14 +78,17 @@ class Call:
     demands_kernel: bool
     linear: Names = ()  # The operands that are gradients. An absent one counts as zero.
     transposed: bool = False
+    devices: int = 0  # Set by `Shards.run`.
 
 
-def resized(x: ShapedArray, own_shape: tuple[int, ...], dtype: Any) -> ShapedArray:
-    """x's type, with other axes after the batch axes in the place of its last three."""
+def resized(
+    x: ShapedArray, own_shape: tuple[int, ...], dtype: Any, replaced: int = 3
+) -> ShapedArray:
+    """x's type, with other axes in the place of its last ones."""
     spec = x.sharding.spec
-    partitions = (*tuple(spec)[:-3], *[None] * len(own_shape))
+    partitions = (*tuple(spec)[:-replaced], *[None] * len(own_shape))
     return x.update(
-        shape=(*x.shape[:-3], *own_shape),
+        shape=(*x.shape[:-replaced], *own_shape),
         dtype=np.dtype(dtype),
         sharding=x.sharding.update(spec=spec.update(partitions=partitions)),
         weak_type=False,

@@ -1,7 +1,10 @@
 """Lowers a kernel's call: to its custom call on CUDA, and to plain JAX elsewhere."""
 
+import dataclasses
 import functools
 import math
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -9,55 +12,103 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.interpreters import mlir
 
-from jax_norm._core import extension
-from jax_norm._core.kernel import Call, Kernel, run_reference
+from jax_norm._core import extension, sharding
+from jax_norm._core.kernel import Arrays, Call, Kernel, Names, Shards, run_reference
+
+Bind = Callable[[str, Arrays, Call], Arrays]
 
 
-def lower_elsewhere(kernel: Kernel, ctx: mlir.LoweringRuleContext, *values: Any, call: Call) -> Any:
-    if call.demands_kernel:
+def lower(
+    kernel: Kernel,
+    bind: Bind,
+    on_cuda: bool,
+    ctx: mlir.LoweringRuleContext,
+    *values: Any,
+    call: Call,
+) -> Any:
+    """`bind` calls the primitive of any target."""
+    if call.demands_kernel and not on_cuda:
         platforms = ", ".join(ctx.platforms or ctx.module_context.platforms)
         raise ValueError(
             f"implementation='cuda' needs an NVIDIA GPU, and this program is for {platforms}"
         )
-    return _lower_reference(kernel, ctx, values, call)
-
-
-def lower_on_cuda(kernel: Kernel, ctx: mlir.LoweringRuleContext, *values: Any, call: Call) -> Any:
     x = ctx.avals_in[0]
     assert isinstance(x, ShapedArray)
-    would_gather = _is_partitioned(ctx) and not call.demands_kernel
-    if call.transposed or 0 in x.shape or would_gather:
-        return _lower_reference(kernel, ctx, values, call)
+    plain = functools.partial(run_reference, kernel, call)
+    if call.transposed or 0 in x.shape:
+        return _lower_function(plain, ctx, values)
+    if not call.devices and _count_devices(ctx) > 1:
+        spread = functools.partial(_spread, kernel, bind, call, _count_devices(ctx))
+        return _lower_function(spread, ctx, values)
+    if not on_cuda:
+        return _lower_function(plain, ctx, values)
     try:
         native = extension.require()
     except extension.Unavailable as error:
         if call.demands_kernel:
             raise
         extension.warn_once(error)
-        return _lower_reference(kernel, ctx, values, call)
+        return _lower_function(plain, ctx, values)
+    return _lower_custom_call(kernel, native, ctx, values, call)
 
+
+def _lower_function(
+    function: Callable[..., Any], ctx: mlir.LoweringRuleContext, values: Any
+) -> Any:
+    return mlir.lower_fun(function, multiple_results=True)(ctx, *values)
+
+
+def _lower_custom_call(
+    kernel: Kernel, native: ModuleType, ctx: mlir.LoweringRuleContext, values: Any, call: Call
+) -> Any:
+    operands: Any = ctx.avals_in
+    x = operands[0]
     written = tuple(dict.fromkeys(call.results + kernel.written(call.results)))
     types = [kernel.describe(name, x, call.options) for name in written]
-    workspace = ShapedArray((kernel.workspace_bytes(native, x, written),), np.uint8)
-    results = jax.ffi.ffi_lowering(kernel.target)(
-        ctx.replace(avals_out=[*types, workspace]),
+
+    def bytes_for(*batch: int) -> int:
+        return kernel.workspace_bytes(native, (*batch, *x.shape[-3:]), written, call.options)
+
+    batch = x.shape[:-3]
+    more: dict[str, Any] = {}
+    if call.devices > 1:
+        each = sharding.bytes_a_sample(bytes_for, math.prod(batch), call.devices)
+        types.append(ShapedArray((*batch, each), np.uint8))
+        more["extra_attributes"] = sharding.batch_attributes(len(batch), operands, types)
+    else:
+        types.append(ShapedArray((bytes_for(*batch),), np.uint8))
+    results = jax.ffi.ffi_lowering(kernel.target, **more)(
+        ctx.replace(avals_out=types),
         *values,
         operands=" ".join(call.operands),
         results=" ".join([*written, "workspace"]),
-        **call.options.attributes(),
+        **call.options.attributes(x.shape),
     )
     return list(results)[: len(call.results)]
 
 
-def _lower_reference(kernel: Kernel, ctx: mlir.LoweringRuleContext, values: Any, call: Call) -> Any:
-    reference = functools.partial(run_reference, kernel, call)
-    return mlir.lower_fun(reference, multiple_results=True)(ctx, *values)
+def _spread(kernel: Kernel, bind: Bind, call: Call, devices: int, *arrays: jax.Array) -> Any:
+    def run(target: str, operands: Arrays, results: Names, options: Any) -> Arrays:
+        return bind(
+            target, operands, Call((), results, options, call.demands_kernel, devices=devices)
+        )
+
+    operands = dict(zip(call.operands, arrays, strict=True))
+    # Only a vmap over an Explicit axis leaves a sharding in the types.
+    is_typed = any(any(jax.typeof(array).sharding.spec) for array in arrays)
+    shards = Shards(devices, call.results, call.options, run)
+    results = None if is_typed else kernel.spread(shards, operands)
+    if results is None and not call.demands_kernel:
+        return run_reference(kernel, call, *arrays)
+    if results is None:  # XLA gathers the operands.
+        results = bind(kernel.target, operands, dataclasses.replace(call, devices=1))
+    return [results[name] for name in call.results]
 
 
-def _is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
-    """Whether XLA will split this code over devices. It cannot split our custom calls."""
+def _count_devices(ctx: mlir.LoweringRuleContext) -> int:
+    """Those over which XLA will split this code."""
     context = ctx.module_context.axis_context
     if isinstance(context, mlir.SPMDAxisContext):
         sizes = context.mesh.shape
-        return math.prod(sizes[name] for name in sizes if name not in context.manual_axes) > 1
-    return context.num_devices > 1
+        return math.prod(sizes[name] for name in sizes if name not in context.manual_axes)
+    return context.num_devices

@@ -2,9 +2,8 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -25,7 +24,6 @@ def recording() -> Iterator[list[str | None]]:
 
 def uses_kernels(
     implementation: Implementation,
-    arrays: Iterable[jax.Array],
     wide: np.dtype,
     has_mask: bool,
     own_obstacles: Mapping[str, bool],
@@ -35,9 +33,6 @@ def uses_kernels(
         "a mask": has_mask,
         "float64": wide == jnp.float64,
         **own_obstacles,
-        "arrays sharded over Explicit mesh axes": any(
-            any(jax.typeof(array).sharding.spec) for array in arrays
-        ),
     }
     obstacle = next((name for name, is_present in obstacles.items() if is_present), None)
     if obstacle and implementation == "cuda":

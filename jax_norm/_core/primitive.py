@@ -16,6 +16,12 @@ from jax.interpreters import partial_eval as pe
 from jax_norm._core import lowering, varying
 from jax_norm._core.kernel import Arrays, Call, Kernel, Names, Options, run_reference
 
+_by_target: dict[str, "Primitive"] = {}
+
+
+def _bind_target(target: str, arrays: Arrays, call: Call) -> Arrays:
+    return _by_target[target]._bind(arrays, call)
+
 
 class Primitive:
     """A kernel that composes with jit, vmap, and differentiation in both modes and to any order."""
@@ -31,9 +37,10 @@ class Primitive:
         ad.primitive_jvps[primitive] = self._jvp
         ad.primitive_transposes[primitive] = self._transpose
         pe.dce_rules[primitive] = self._drop_unused
-        mlir.register_lowering(primitive, functools.partial(lowering.lower_elsewhere, kernel))
-        on_cuda = functools.partial(lowering.lower_on_cuda, kernel)
-        mlir.register_lowering(primitive, on_cuda, platform="cuda")
+        for platform in (None, "cuda"):
+            rule = functools.partial(lowering.lower, kernel, _bind_target, platform == "cuda")
+            mlir.register_lowering(primitive, rule, platform=platform)
+        _by_target[kernel.target] = self
 
     def __call__(
         self,
@@ -81,19 +88,19 @@ class Primitive:
 
         shared = self._kernel.shared
         own = [*call.results, *(name for name, (_, dim) in operands.items() if dim is not None)]
-        if not shared or len(x) > 3 or axis.explicit_mesh_axis or set(own) & set(shared):
+        options: Any = call.options
+        is_shared = shared and len(x) == 3 + options.shared_axes and not set(own) & set(shared)
+        if not is_shared:
             results = self._bind({name: at_front(name) for name in operands}, call)
             return list(results.values()), [0] * len(results)
 
         # Copying the parameters could move more bytes than x does.
-        folded = {
-            name: array if name in shared else jax.lax.collapse(at_front(name), 0, 2)
-            for name, (array, _) in operands.items()
+        mapped = {
+            n: array[None] if n in shared else at_front(n) for n, (array, _) in operands.items()
         }
-        results = self._bind(folded, call)
-        return [r.reshape(axis.size, x[0], *r.shape[1:]) for r in results.values()], [0] * len(
-            results
-        )
+        options = dataclasses.replace(options, shared_axes=options.shared_axes + 1)
+        results = self._bind(mapped, dataclasses.replace(call, options=options))
+        return list(results.values()), [0] * len(results)
 
     def _jvp(
         self, arrays: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_norm._batch import reference as batch
-from jax_norm._core import checks, path
+from jax_norm._core import checks, path, sharding
 from jax_norm._core.activation import Activation, activate
 from jax_norm._core.checks import Implementation
 from jax_norm._core.kernel import Arrays
@@ -47,14 +47,27 @@ def run(
     options = batch.Options(checks.number("epsilon", epsilon), activation, dtype, group=group)
 
     wide = checks.promote(jnp.float32, x.dtype, dtype, *(p.dtype for p in parameters.values()))
-    parameters = _modulate(parameters, wide)
-    arrays = [x, *parameters.values()]
-    if not path.uses_kernels(implementation, arrays, wide, mask is not None, {}) or x.size == 0:
-        return _run_plain(x.astype(wide), axis, parameters, mask, options)
-    samples = x.shape[0] if axis else 1
-    shape = samples, math.prod(x.shape[1:axis]), channels, math.prod(x.shape[axis + 1 :])
-    run_kernels = _run_rows if x.size == samples * channels else _run_slabs
-    return run_kernels(x.reshape(shape), parameters, options, implementation).reshape(x.shape)
+    is_split = sharding.splits_any(x, range(min(axis, 1), x.ndim))
+    obstacles = {"x sharded over any axis but the batch": is_split}
+    if not path.uses_kernels(implementation, wide, mask is not None, obstacles) or x.size == 0:
+
+        def run_path(x: jax.Array, parameters: Arrays) -> jax.Array:
+            return _run_plain(x.astype(wide), axis, parameters, mask, options)
+    else:
+        samples = x.shape[0] if axis else 1
+        shape = samples, math.prod(x.shape[1:axis]), channels, math.prod(x.shape[axis + 1 :])
+        run_kernels = _run_rows if x.size == samples * channels else _run_slabs
+
+        def run_path(x: jax.Array, parameters: Arrays) -> jax.Array:
+            return run_kernels(x.reshape(shape), parameters, options, implementation).reshape(
+                x.shape
+            )
+
+    def run_all(arrays: Arrays) -> Arrays:
+        own = {name: arrays[name] for name in parameters}
+        return {"y": run_path(arrays["x"], _modulate(own, wide))}
+
+    return sharding.with_auto_axes(run_all, {"x": x, **parameters})["y"]
 
 
 def _check_parameter(name: str, value: Any, x: jax.Array, axis: int) -> jax.Array:

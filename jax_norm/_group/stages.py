@@ -6,21 +6,37 @@ x is (samples, outer, channels, inner), and parameters are (samples or 1, channe
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 
 from jax_norm._batch import primitives as batch
 from jax_norm._batch.primitives import MOMENTS, SUMS
 from jax_norm._batch.reference import Options, positions
 from jax_norm._core import varying
 from jax_norm._core.gradient import with_gradient
-from jax_norm._core.kernel import Arrays, Names
+from jax_norm._core.kernel import Arrays, Names, Shards
+from jax_norm._core.primitive import Primitive
 from jax_norm._group import reference
 
-_forward = batch.slab_primitive("group_forward", reference.forward, always=MOMENTS)
-_backward = batch.slab_primitive(
-    "group_backward", reference.backward, always=SUMS, gradients=("dy",)
-)
+
+def _primitive(name: str, function: Callable[..., Arrays], **more: Names) -> Primitive:
+    def spread(shards: Shards, operands: Arrays) -> Arrays:
+        """Samples are independent, so each needs only its copy of the parameters."""
+        x = operands["x"]
+        copies = {
+            name: jnp.broadcast_to(array, (*x.shape[:-3], x.shape[-2]))
+            for name, array in operands.items()
+            if array.ndim < x.ndim
+        }
+        return shards.run(f"jax_norm_{name}", operands | copies, shards.results, shards.options)
+
+    return batch.slab_primitive(name, function, spread=spread, **more)
+
+
+_forward = _primitive("group_forward", reference.forward, always=MOMENTS)
+_backward = _primitive("group_backward", reference.backward, always=SUMS, gradients=("dy",))
 
 
 def fits_a_block(group: int, inner: int) -> bool:

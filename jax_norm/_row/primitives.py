@@ -1,8 +1,10 @@
 """The primitives of layer norm and RMS norm, one a direction.
 
 Activation-sized arrays are (..., rows, heads, width), and parameters (..., 1, heads, width).
+Those also have size 1 on the last `shared_axes` batch axes.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from types import ModuleType
@@ -12,7 +14,7 @@ from jax.core import ShapedArray
 
 from jax_norm._core.kernel import Arrays, Kernel, Names, resized
 from jax_norm._core.primitive import Primitive
-from jax_norm._row import reference
+from jax_norm._row import reference, shards
 from jax_norm._row.reference import PARAMETERS
 
 _GRADIENTS = tuple(f"d{name}" for name in PARAMETERS)
@@ -23,19 +25,25 @@ def _describe(name: str, x: ShapedArray, options: reference.Options) -> ShapedAr
     if name == "stats":
         return resized(x, (rows, heads, 1 + options.centered), np.float32)
     dtype = options.dtype(name.removeprefix("d"))
-    return resized(x, (1 if name in _GRADIENTS else rows, heads, width), dtype)
+    if name not in _GRADIENTS:
+        return resized(x, (rows, heads, width), dtype)
+    shared = options.shared_axes
+    return resized(x, (*[1] * shared, 1, heads, width), dtype, replaced=3 + shared)
 
 
-def _workspace_bytes(native: ModuleType, x: ShapedArray, results: Names) -> int:
-    shape = native.row.Shape(math.prod(x.shape[:-3]), *x.shape[-3:])
-    return native.row.workspace_bytes(shape, sum(name in _GRADIENTS for name in results))
+def _workspace_bytes(
+    native: ModuleType, shape: tuple[int, ...], results: Names, options: reference.Options
+) -> int:
+    shared = options.count_shared(shape)
+    sizes = native.row.Shape(math.prod(shape[:-3]) // shared, shared * shape[-3], *shape[-2:])
+    return native.row.workspace_bytes(sizes, sum(name in _GRADIENTS for name in results))
 
 
 def _primitive(name: str, function: Callable[..., Arrays]) -> Primitive:
     target = f"jax_norm_row_{name}"
-    return Primitive(
-        Kernel(target, function, _describe, _workspace_bytes, shared=PARAMETERS + _GRADIENTS)
-    )
+    spread = functools.partial(shards.spread, target)
+    shared = PARAMETERS + _GRADIENTS
+    return Primitive(Kernel(target, function, _describe, _workspace_bytes, spread, shared=shared))
 
 
 forward = _primitive("forward", reference.forward)

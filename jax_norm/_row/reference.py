@@ -6,6 +6,7 @@ two values for each row.
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -31,6 +32,7 @@ class Options:
     activation: Activation
     rates: tuple[float, float]  # Of each branch's dropout.
     dtypes: tuple[tuple[str, np.dtype], ...]  # Of the inputs and outputs, and of the sum.
+    shared_axes: int = 0  # The last batch axes, which have the same parameters, as the rows do.
 
     def dtype(self, name: str) -> np.dtype:
         return dict(self.dtypes)[name]
@@ -43,8 +45,12 @@ class Options:
         """The dtype of the arithmetic."""
         return checks.promote(jnp.float32, *dict(self.dtypes).values())
 
-    def attributes(self) -> dict[str, Any]:
+    def count_shared(self, shape: tuple[int, ...]) -> int:
+        return math.prod(shape[-3 - self.shared_axes : -3])
+
+    def attributes(self, shape: tuple[int, ...]) -> dict[str, Any]:
         attributes = {
+            "shared": np.int64(self.count_shared(shape)),
             "centered": self.centered,
             "epsilon": np.float32(self.epsilon),
             "scale_offset": np.float32(self.scale_offset),
@@ -143,7 +149,7 @@ def _split(options: Options, arrays: Arrays, gradient: jax.Array) -> Arrays:
     gradient = _scaled(gradient, arrays, "row_scale")
     if "branch" in arrays:
         terms = gradient * _branches(options, arrays, "branch")
-        gradients["layer_scale"] = terms.sum(-3, keepdims=True)
+        gradients["layer_scale"] = terms.sum(range(-3 - options.shared_axes, -2), keepdims=True)
     gradient = _scaled(gradient, arrays, "layer_scale")
     for branch, prefix in enumerate(SETS):
         rate = options.rates[branch]

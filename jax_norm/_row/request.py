@@ -1,6 +1,7 @@
 """One call of layer norm or RMS norm: its checks, its path, and the collapsing of its shapes."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_norm._core import checks, path
+from jax_norm._core import checks, path, sharding
 from jax_norm._core.activation import Activation
 from jax_norm._core.checks import Implementation
 from jax_norm._core.kernel import Arrays
@@ -71,25 +72,31 @@ def run(
     )
 
     layout = _Layout.of(x.shape, axes, [inputs[n].shape for n in PARAMETERS if n in inputs])
-    obstacles = {"an axis that is not among x's last": layout is None}
-    arrays = inputs.values()
-    if path.uses_kernels(implementation, arrays, options.wide, mask is not None, obstacles):
+    obstacles = {
+        "an axis that is not among x's last": layout is None,
+        "x sharded over a normalized axis": sharding.splits_any(x, axes),
+    }
+    if path.uses_kernels(implementation, options.wide, mask is not None, obstacles):
         assert layout is not None
-        results = _run_kernels(inputs, options, layout, implementation == "cuda")
+        run_path = functools.partial(_run_kernels, options, layout, implementation == "cuda")
     else:
-        results = reference.plain(options, inputs, axes, mask)
+        run_path = functools.partial(_run_plain, options, axes, mask)
+    results = sharding.with_auto_axes(run_path, inputs)
     y = (results["y"], results["parallel_y"]) if "parallel_y" in results else results["y"]
     return y, results.get("sum", x)
 
 
+def _run_plain(options: Options, axes: tuple[int, ...], mask: Any, inputs: Arrays) -> Arrays:
+    return reference.plain(options, inputs, axes, mask)
+
+
 def _run_kernels(
-    inputs: Arrays, options: Options, layout: "_Layout", demands_kernel: bool
+    options: Options, layout: "_Layout", demands_kernel: bool, inputs: Arrays
 ) -> Arrays:
     collapsed = {name: layout.collapse(name, array) for name, array in inputs.items()}
     dtypes = tuple((n, collapsed[n].dtype if n in collapsed else d) for n, d in options.dtypes)
-    results = stages.row_norm(
-        collapsed, dataclasses.replace(options, dtypes=dtypes), demands_kernel
-    )
+    options = dataclasses.replace(options, dtypes=dtypes, shared_axes=len(layout.row_sizes) - 1)
+    results = stages.row_norm(collapsed, options, demands_kernel)
     return {name: array.reshape(inputs["x"].shape) for name, array in results.items()}
 
 
@@ -164,16 +171,23 @@ class _Layout:
         start, end = max(runs, key=lambda run: math.prod(shape[run[0] : run[1]]))
         return cls(shape[:start], shape[start:end], shape[end:last], shape[last:])
 
+    @property
+    def row_sizes(self) -> tuple[int, ...]:
+        """They stay apart, because each may be sharded."""
+        return tuple(size for size in self.rows if size != 1) or (1,)
+
     def collapse(self, name: str, array: jax.Array) -> jax.Array:
         """With one sample there is no axis for it, so that vmap can add to the rows."""
-        samples, rows, heads, width = map(math.prod, dataclasses.astuple(self))
+        samples = [size for size in self.samples if size != 1]
+        rows, heads, width = self.row_sizes, math.prod(self.heads), math.prod(self.width)
         shape = (*self.samples, *self.rows, *self.heads, *self.width)
         if name in PARAMETERS:
-            shape, rows = (*self.samples, *[1] * len(self.rows), *self.heads, *self.width), 1
+            shape = (*self.samples, *[1] * len(self.rows), *self.heads, *self.width)
+            rows = (1,) * len(rows)
         elif name in ("seeds", "row_scale"):
             width = array.shape[-1]
             shape = (*shape[:-1], width)
         if array.shape != shape or name == "row_scale":
             # As float32, so that the copies' gradients are added before they are rounded.
             array = jnp.broadcast_to(array.astype(jnp.float32), shape)
-        return array.reshape(*[samples] * (samples != 1), rows, heads, width)
+        return array.reshape(*samples, *rows, heads, width)

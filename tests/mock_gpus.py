@@ -1,0 +1,33 @@
+"""Compiles each sharded case for the GPUs that JAX_MOCK_GPU_TOPOLOGY names, and checks the HLO."""
+
+import math
+import re
+
+import jax
+from jax.sharding import AxisType
+from sharded_cases import BOTH, SPLIT, collectives, shardings, step_of
+
+gpus = jax.device_count()
+for kind in (AxisType.Auto, AxisType.Explicit):
+    mesh = jax.make_mesh((2, gpus // 2), BOTH, (kind, kind))
+    for name, (case, spec) in SPLIT.items():
+        inputs = case.draw()
+        places = shardings(inputs, mesh, spec)
+        types = {
+            n: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=places[n]) for n, a in inputs.items()
+        }
+        with jax.set_mesh(mesh):
+            text = step_of(case.function("cuda")).lower(types).compile().as_text()
+
+        shard = math.prod(places["x"].shard_shape(case.shape))
+        shapes = re.findall(
+            r'target="jax_norm_\w+", operand_layout_constraints=\{\w+\[([\d,]+)\]', text
+        )
+        sizes = [math.prod(map(int, shape.split(","))) for shape in shapes]
+        assert len(sizes) >= 2 and set(sizes) == {shard}, (name, kind, shapes)
+        moves = collectives(text)
+        assert all(k == "all-reduce" and n <= inputs["x"].size / 16 for k, n in moves), (
+            name,
+            moves,
+        )
+        print(f"{name}, {kind}, on {gpus} GPUs: {len(sizes)} calls, {moves}")
