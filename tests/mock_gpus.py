@@ -1,15 +1,18 @@
-"""Compiles each sharded case for the GPUs that JAX_MOCK_GPU_TOPOLOGY names, and checks the HLO."""
+"""Compiles each sharded case for as many mock GPUs as the argument says, and checks the HLO."""
 
 import math
 import re
+import sys
 
 import jax
-from jax.sharding import AxisType
+import numpy as np
+from jax.sharding import AxisType, Mesh
 from sharded_cases import BOTH, SPLIT, collectives, shardings, step_of
 
-gpus = jax.device_count()
+gpus = int(sys.argv[1])
+jax.config.update("jax_mock_gpu_topology", f"{gpus}x1x1")
 for kind in (AxisType.Auto, AxisType.Explicit):
-    mesh = jax.make_mesh((2, gpus // 2), BOTH, (kind, kind))
+    mesh = Mesh(np.reshape(jax.devices(), (2, gpus // 2)), BOTH, (kind, kind))
     for name, (case, spec) in SPLIT.items():
         inputs = case.draw()
         places = shardings(inputs, mesh, spec)

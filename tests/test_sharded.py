@@ -1,6 +1,5 @@
 """Under a sharded jit, the kernels' stages run on each shard, and no activation moves."""
 
-import os
 import pathlib
 import subprocess
 import sys
@@ -8,9 +7,11 @@ import sys
 import jax
 import numpy as np
 import pytest
+from group_oracle import GroupCase
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from oracle import Case, assert_close, lower_for_cuda, pull_back
+from row_oracle import RowCase
 from sharded_cases import BATCH, BOTH, GROUP, ROWS, SPLIT, collectives, shardings, step_of
 
 from jax_norm._core import lowering
@@ -36,7 +37,7 @@ def stages(monkeypatch):
     return seen
 
 
-def run_sharded(case, kind, spec, parameters=P(), wrap=lambda norm: norm, stages=None):  # noqa: B008
+def run_sharded(case, kind, spec, parameters=P(), wrap=lambda norm: norm):  # noqa: B008
     """Compares with one device. Returns the collectives, and the CUDA lowering."""
     inputs, mesh = case.draw(), mesh_of(kind)
     expected = jax.device_get(step_of(case.function("xla"))(inputs))
@@ -128,16 +129,27 @@ def test_a_partly_manual_mesh(kind, check_vma, stages):
         )
 
     moves, text = run_sharded(BATCH, kind, P(BOTH), wrap=wrap)
-    assert "whole" not in stages and "num_batch_dims" in text
+    assert "whole" not in stages and ("num_batch_dims" in text) == (kind == AxisType.Auto)
     assert all(kind == "all-reduce" and size <= 256 for kind, size in moves)
 
 
 @axis_types
+@pytest.mark.parametrize("case", [RowCase((8, 64, 16)), GroupCase((8, 40, 16), groups=2)], ids=str)
+def test_the_other_norms_on_a_partly_manual_mesh(case, kind):
+    def wrap(norm):
+        specs = dict(x=P("a"), scale=P(), bias=P())
+        return jax.shard_map(norm, in_specs=(specs,), out_specs=P("a"), axis_names={"a"})
+
+    moves, _ = run_sharded(case, kind, P(BOTH), wrap=wrap)
+    assert all(kind == "all-reduce" and size <= 32 for kind, size in moves)
+
+
+@axis_types
 def test_vmap_over_a_sharded_axis(kind):
-    case = type(ROWS)((8, 64, 16))
+    case = RowCase((8, 64, 16))
 
     def wrap(_):
-        one = type(ROWS)((64, 16)).function(None)
+        one = RowCase((64, 16)).function(None)
         return jax.vmap(one, (dict(x=0, scale=None, bias=None),))
 
     moves, _ = run_sharded(case, kind, P(BOTH), wrap=wrap)
@@ -148,10 +160,7 @@ def test_vmap_over_a_sharded_axis(kind):
 @pytest.mark.parametrize("gpus", [4, 8])
 def test_mock_gpus(gpus):
     script = pathlib.Path(__file__).with_name("mock_gpus.py")
-    environment = os.environ | {"JAX_MOCK_GPU_TOPOLOGY": f"{gpus}x1x1"}
-    result = subprocess.run(
-        [sys.executable, script], env=environment, capture_output=True, text=True
-    )
+    result = subprocess.run([sys.executable, script, str(gpus)], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     assert result.stdout.count(f"on {gpus} GPUs") == 2 * len(SPLIT)
 

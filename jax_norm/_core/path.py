@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 import jax.numpy as jnp
 import numpy as np
 
+from jax_norm._core import sharding
 from jax_norm._core.checks import Implementation
 
 _record: contextvars.ContextVar[list[str | None]] = contextvars.ContextVar("record")
@@ -33,6 +34,7 @@ def uses_kernels(
         "a mask": has_mask,
         "float64": wide == jnp.float64,
         **own_obstacles,
+        "a shard_map that leaves Explicit axes": sharding.is_partly_explicit(),
     }
     obstacle = next((name for name, is_present in obstacles.items() if is_present), None)
     if obstacle and implementation == "cuda":

@@ -19,6 +19,12 @@ def splits_any(x: jax.Array, axes: Iterable[int]) -> bool:
     return any(spec[axis] for axis in axes if axis < len(spec))
 
 
+def is_partly_explicit() -> bool:
+    """Inside such a shard_map, JAX cannot differentiate what `with_auto_axes` would do."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return bool(mesh.manual_axes) and any(mesh.shape[name] > 1 for name in mesh.explicit_axes)
+
+
 def beside(x: jax.Array, array: jax.Array) -> jax.Array:
     """Reshards an array that broadcasts to x, such as an FSDP parameter, so that it agrees."""
     if not any(jax.typeof(array).sharding.spec):
@@ -35,7 +41,7 @@ def with_auto_axes(run: Callable[[Arrays], Arrays], arrays: Arrays) -> Arrays:
     """
     shardings = [jax.typeof(array).sharding for array in arrays.values()]
     meshes = [sharding.mesh for sharding in shardings if any(sharding.spec)]
-    if not meshes:
+    if not meshes or meshes[0].manual_axes:
         return run(arrays)
     x, mesh = arrays["x"], meshes[0]
     # The types of the results, from arrays that have no sharding.

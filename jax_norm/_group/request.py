@@ -132,7 +132,7 @@ def _run_plain(
 ) -> jax.Array:
     """Arithmetic has x's dtype."""
     spread = {
-        name: array.astype(x.dtype).reshape(_spread_shape(x, axis, len(array)))
+        name: sharding.beside(x, array.astype(x.dtype).reshape(_spread_shape(x, axis, len(array))))
         for name, array in parameters.items()
     }
     x += spread.pop("pre_bias", 0)

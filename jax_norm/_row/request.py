@@ -87,7 +87,8 @@ def run(
 
 
 def _run_plain(options: Options, axes: tuple[int, ...], mask: Any, inputs: Arrays) -> Arrays:
-    return reference.plain(options, inputs, axes, mask)
+    arrays = {name: sharding.beside(inputs["x"], array) for name, array in inputs.items()}
+    return reference.plain(options, arrays, axes, mask)
 
 
 def _run_kernels(
