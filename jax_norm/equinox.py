@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jax_norm
 from jax_norm import _layers
@@ -70,7 +71,11 @@ class BatchNorm(eqx.nn.BatchNorm):
             blended = self._blend(running, moments)
             pairs = zip(moments[:2], blended, strict=True)
             running = tuple(jnp.where(is_first, new.astype(old.dtype), old) for new, old in pairs)
-            state = state.set(self.ema_first_time_index, jnp.array(False))
+            # Under pmap, the new flag's type must name the mesh if the old one's does.
+            cleared = (
+                np.array(False) if jax.typeof(is_first).sharding.mesh.empty else is_first & False
+            )
+            state = state.set(self.ema_first_time_index, cleared)
             state = state.set(self.ema_state_index, running)
         return self._normalize(jax_norm.batch_norm_inference, x, *running), state
 

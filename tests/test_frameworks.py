@@ -70,7 +70,7 @@ def test_a_resnet_block_has_the_hand_fused_calls(make):
         return {(name, *map(frozenset, arrays)) for name, *arrays in calls}
 
     block = make()
-    assert calls_of(block) == calls_of(by_hand)
+    assert calls_of(block) == calls_of(by_hand) != set()
     assert sorted(row.fused for row in jax_norm.explain(block, X).rows) == [
         (),
         ("add", "relu"),

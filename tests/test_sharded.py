@@ -157,12 +157,16 @@ def test_vmap_over_a_sharded_axis(kind):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("gpus", [4, 8])
-def test_mock_gpus(gpus):
-    script = pathlib.Path(__file__).with_name("mock_gpus.py")
-    result = subprocess.run([sys.executable, script, str(gpus)], capture_output=True, text=True)
+@pytest.mark.parametrize(
+    "arguments", ["4 Auto", "8 Auto", "4 Explicit", "8 Explicit a", "4 Auto a"]
+)
+def test_mock_gpus(arguments):
+    command = [sys.executable, pathlib.Path(__file__).with_name("mock_gpus.py"), *arguments.split()]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr[-3000:]
-    assert result.stdout.count(f"on {gpus} GPUs") == 2 * len(SPLIT)
+    assert [line.split()[0] for line in result.stdout.splitlines()] == ["ok"] * len(SPLIT), (
+        result.stdout
+    )
 
 
 @pytest.mark.gpu

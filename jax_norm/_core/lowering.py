@@ -41,14 +41,14 @@ def lower(
         spread = functools.partial(_spread, kernel, bind, call, _count_devices(ctx))
         return _lower_function(spread, ctx, values)
     if not on_cuda:
-        return _lower_function(plain, ctx, values)
+        return _lower_stand_in(plain, ctx, values, call)
     try:
         native = extension.require()
     except extension.Unavailable as error:
         if call.demands_kernel:
             raise
         extension.warn_once(error)
-        return _lower_function(plain, ctx, values)
+        return _lower_stand_in(plain, ctx, values, call)
     return _lower_custom_call(kernel, native, ctx, values, call)
 
 
@@ -56,6 +56,16 @@ def _lower_function(
     function: Callable[..., Any], ctx: mlir.LoweringRuleContext, values: Any
 ) -> Any:
     return mlir.lower_fun(function, multiple_results=True)(ctx, *values)
+
+
+def _lower_stand_in(
+    plain: Callable[..., Any], ctx: mlir.LoweringRuleContext, values: Any, call: Call
+) -> Any:
+    """On shards, x alone decides the sharding, as it does for a custom call."""
+    if call.devices <= 1 or not jax.config.values["jax_use_shardy_partitioner"]:
+        return _lower_function(plain, ctx, values)
+    inputs = [values[0], *(sharding.one_way(value, "BACKWARD") for value in values[1:])]
+    return [sharding.one_way(value, "FORWARD") for value in _lower_function(plain, ctx, inputs)]
 
 
 def _lower_custom_call(

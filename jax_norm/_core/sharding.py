@@ -78,6 +78,15 @@ def batch_attributes(
     }
 
 
+def one_way(value: Any, direction: str) -> Any:
+    """An MLIR value that lets shardings spread only FORWARD or only BACKWARD."""
+    way = ir.IntegerAttr.get(
+        ir.IntegerType.get_signless(32), {"FORWARD": 1, "BACKWARD": 2}[direction]
+    )
+    attributes: dict[str, Any] = {"allowed_direction": way}
+    return ir.Operation.create("sdy.propagation_barrier", [value.type], [value], attributes).result
+
+
 def bytes_a_sample(bytes_for: Callable[[int], int], samples: int, devices: int) -> int:
     """The workspace is split with the samples, and must suffice however many a device gets."""
     shares = (samples // parts for parts in range(1, devices + 1) if samples % parts == 0)
