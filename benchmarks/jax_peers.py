@@ -71,24 +71,14 @@ def flax(case: Case, backward: bool) -> Workload:
         return (layer.apply({"params": params}, x), x)[: case.outputs], None
 
     def group(_: Any, params: Any, x: jax.Array) -> Any:
-        y: Any = (
-            nn.GroupNorm(case.groups, epsilon=1e-5, dtype=case.dtype).apply({"params": params}, x)
-            if not case.channels_first
-            else _group_norm_nchw(case, x, **params)
-        )
-        return (getattr(nn, case.activation)(y) if case.activation else y,), None
+        # Flax's layer takes only channels-last.
+        layer = nn.GroupNorm(case.groups, epsilon=1e-5, dtype=case.dtype)
+        y: Any = layer.apply({"params": params}, jnp.moveaxis(x, case.axis, -1))
+        y = getattr(nn, case.activation)(y) if case.activation else y
+        return (jnp.moveaxis(y, -1, case.axis),), None
 
     layers: dict[str, Layer] = {"batch": batch, "group": group}
     return _workload(case, layers.get(case.norm, row), backward)
-
-
-def _group_norm_nchw(case: Case, x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
-    """Flax's formula. Its layer takes only channels-last, and transposes would slow XLA down."""
-    groups = x.astype(jnp.float32).reshape(len(x), case.groups, -1)
-    mean = groups.mean(-1, keepdims=True)
-    var = jnp.maximum(jnp.square(groups).mean(-1, keepdims=True) - jnp.square(mean), 0)
-    normalized = ((groups - mean) * jax.lax.rsqrt(var + 1e-5)).reshape(*x.shape[:2], -1)
-    return (normalized * scale[:, None] + bias[:, None]).astype(x.dtype).reshape(x.shape)
 
 
 def copy(nbytes: int) -> Workload:
