@@ -19,6 +19,7 @@ from jax.interpreters import partial_eval as pe
 
 from jax_norm._core import path
 from jax_norm._core.kernel import Arrays, Names
+from jax_norm._core.primitive import drop_unused
 
 # Who is tracing, and whose layers they switch. It is part of jit's cache key, so that a function
 # which was traced without it is traced again.
@@ -192,21 +193,11 @@ def _share_statistics(
     return jax.vmap(run, tuple(dims), out, axis.name, axis.size)(*arrays), out
 
 
-def _drop_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
-    eqn = rest[-1]  # From jax 0.12 on, another argument comes before it.
-    if not any(used):
-        return [False] * len(eqn.invars), None
-    norm, kept = eqn.params["norm"], [i for i, is_used in enumerate(used) if is_used]
-    norm = dataclasses.replace(norm, results=tuple(norm.results[i] for i in kept))
-    eqn = eqn.replace(outvars=[eqn.outvars[i] for i in kept], params={"norm": norm})
-    return [True] * len(eqn.invars), eqn
-
-
 primitive = jax.extend.core.Primitive("jax_norm")
 primitive.multiple_results = True
 primitive.def_impl(_expand)
 primitive.def_abstract_eval(_result_types)
 ad.primitive_jvps[primitive] = _jvp
 batching.fancy_primitive_batchers[primitive] = _batch
-pe.dce_rules[primitive] = _drop_unused
+pe.dce_rules[primitive] = functools.partial(drop_unused, "norm")
 mlir.register_lowering(primitive, mlir.lower_fun(_expand_what_is_used, multiple_results=True))

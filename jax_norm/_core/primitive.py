@@ -23,6 +23,18 @@ def _bind_target(target: str, arrays: Arrays, call: Call) -> Arrays:
     return _by_target[target]._bind(arrays, call)
 
 
+def drop_unused(param: str, used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
+    """The dead-code rule of a primitive whose one parameter, `param`, lists its `results`."""
+    eqn = rest[-1]  # From jax 0.12 on, another argument comes before it.
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    call = eqn.params[param]
+    kept = [i for i, is_used in enumerate(used) if is_used]
+    call = dataclasses.replace(call, results=tuple(call.results[i] for i in kept))
+    eqn = eqn.replace(outvars=[eqn.outvars[i] for i in kept], params={param: call})
+    return [True] * len(eqn.invars), eqn
+
+
 class Primitive:
     """A kernel that composes with jit, vmap, and differentiation in both modes and to any order."""
 
@@ -36,7 +48,7 @@ class Primitive:
         batching.fancy_primitive_batchers[primitive] = self._batch
         ad.primitive_jvps[primitive] = self._jvp
         ad.primitive_transposes[primitive] = self._transpose
-        pe.dce_rules[primitive] = self._drop_unused
+        pe.dce_rules[primitive] = functools.partial(drop_unused, "call")
         for platform in (None, "cuda"):
             rule = functools.partial(lowering.lower, kernel, _bind_target, platform == "cuda")
             mlir.register_lowering(primitive, rule, platform=platform)
@@ -141,13 +153,3 @@ class Primitive:
         )
         results = self._bind(fixed | given, flipped)
         return [results.get(name) for name in call.operands]
-
-    def _drop_unused(self, used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
-        eqn = rest[-1]  # From jax 0.12 on, another argument comes before it.
-        if not any(used):
-            return [False] * len(eqn.invars), None
-        call = eqn.params["call"]
-        kept = [i for i, is_used in enumerate(used) if is_used]
-        call = dataclasses.replace(call, results=tuple(call.results[i] for i in kept))
-        eqn = eqn.replace(outvars=[eqn.outvars[i] for i in kept], params={"call": call})
-        return [True] * len(eqn.invars), eqn
