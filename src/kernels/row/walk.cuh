@@ -100,8 +100,7 @@ struct Row {
   }
 };
 
-// Calls fetch(row) for each of the team's rows, and work(row, release) once its inputs have
-// arrived. When it has read them all, work may call release() to start the next fetch sooner.
+// Calls fetch(row) for each of the team's rows, and work(row) once its inputs have arrived.
 // start() runs while the first are on their way, and prepare() when they, and any copies that
 // start() began, are there.
 template <Variant K, class Fetch, class Start, class Prepare, class Work>
@@ -129,14 +128,9 @@ __device__ __forceinline__ void walk(const Plan& plan, const Place& place, const
   prepare();
 #pragma unroll 1
   for (int i = 0;; ++i) {
-    bool is_released = false;
-    const auto release = [&] {
-      if (!is_released && i + 2 < plan.iterations) fetch(row_ahead(2, i % 2));
-      is_released = true;
-    };
-    work(row_ahead(0, i % 2), release);
+    work(row_ahead(0, i % 2));
     if (i + 1 == plan.iterations) break;
-    release();
+    if (i + 2 < plan.iterations) fetch(row_ahead(2, i % 2));
     commit_copies();
     await_copies<1>();
     index += plan.step;

@@ -137,7 +137,7 @@ __global__ __launch_bounds__(kMaxThreads, full_blocks(F::kVariant.lean, true)) v
     each_element([&](int i) { g[i] = fmaf(-n[i], slope, g[i] - shift) * inverse_std; });
   };
 
-  const auto work = [&](const Row<F::kVariant>& row, auto) {
+  const auto work = [&](const Row<F::kVariant>& row) {
     Values gradient = {};
     if (args.x.data) through_norm(row, gradient);
     if (args.pass.stage == Stage::kReduce) return;

@@ -12,16 +12,15 @@ enum class Knowledge { kNone, kLean, kBare };
 template <int kPack, Knowledge kKnowledge, DType kDType = DType::kF32>
 struct Form {
   static constexpr row::Variant kVariant = {kPack, kKnowledge != Knowledge::kNone};
-  static constexpr bool kIsBare = kKnowledge == Knowledge::kBare;
 
   template <class Args>
   __device__ static Args view(const Args& given) {
-    if (kIsBare) return given.bare(kDType);
+    if (kKnowledge == Knowledge::kBare) return given.bare(kDType);
     return kVariant.lean ? given.without_rare_fusions() : given;
   }
 
   __device__ static row::Plan view(const row::Plan& given) {
-    return kIsBare ? given.flat() : given;
+    return kKnowledge == Knowledge::kBare ? given.flat() : given;
   }
 
   // Calls visit(index) for each parameter. Only a lean kernel has room to unroll that.

@@ -89,7 +89,7 @@ __global__ __launch_bounds__(kMaxThreads, full_blocks(F::kVariant.lean, false)) 
     team.open();
   };
 
-  const auto work = [&](const Row<F::kVariant>& row, auto release) {
+  const auto work = [&](const Row<F::kVariant>& row) {
     Values values;
     if (args.joins) {
       join(args, tables, row, values);
@@ -97,7 +97,6 @@ __global__ __launch_bounds__(kMaxThreads, full_blocks(F::kVariant.lean, false)) 
       if (!measures(args)) return;
     } else {
       row.read(args.branches[0], values);
-      if (F::kIsBare && F::kVariant.pack == 8) release();  // With floats, it would spill.
     }
     const float2 totals = team.totals<Moments>(
         args.pass, row, [&] { return measure(args.centered, team, share, values); });
