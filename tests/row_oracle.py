@@ -14,7 +14,7 @@ import jax_norm
 SEED = 7
 LIKE_X = ("x", "residual", "parallel_x")
 EVERYTHING = (
-    *("scale", "bias", "residual", "row_scale", "layer_scale"),
+    *("scale", "bias", "residual", "row_scale", "layer_scale", "pre_bias"),
     *("parallel_x", "parallel_scale", "parallel_bias"),
 )
 
@@ -124,7 +124,8 @@ class RowCase:
             total = 0
             for branch, name in enumerate(name for name in ("x", "parallel_x") if name in inputs):
                 keep = kept(self.shape, rates[branch], branch) if rates[branch] else True
-                total += jnp.where(keep, inputs[name] / (1 - rates[branch]), 0)
+                term = inputs[name] + (0 if branch else inputs.get("pre_bias", 0))
+                total += jnp.where(keep, term / (1 - rates[branch]), 0)
             total = total * inputs.get("row_scale", 1) * inputs.get("layer_scale", 1)
             total += inputs.get("residual", 0)
             outputs = {"sum": total} if self.adds else {}
@@ -215,7 +216,10 @@ def random_case(seed, max_elements=40_000, widths=(1, 3, 8, 20, 37, 96, 128, 267
     kind = pick("plain", "add", "any")
     if kind != "plain":
         arrays += [
-            n for n in EVERYTHING[2:] if n == "residual" or kind == "any" if rng.random() < 0.7
+            n
+            for n in EVERYTHING[2:]
+            if n in ("residual", "pre_bias") or kind == "any"
+            if rng.random() < 0.7
         ]
     return RowCase(
         (samples, int(rng.integers(max(1, room // 8), room + 1)), heads, width),

@@ -93,7 +93,28 @@ def projections(x, r, s):
     return [y.astype(bf16) * k for k in (1, 2, 3)]
 
 
+def two_blocks(x, r, s):
+    y = relu(batch(x, s) + r)
+    return relu(batch(jnp.sin(y), s) + y)
+
+
 TAKEN = {
+    "two blocks": (two_blocks, ["add relu gradient sum", "add relu"]),
+    "two blocks, fused twice": (fuse(two_blocks), ["add relu gradient sum", "add relu"]),
+    "vmap of two blocks": (
+        jax.vmap(two_blocks, (0, 0, None)),
+        ["add relu gradient sum", "add relu"],
+    ),
+    "bias": (lambda x, r, s: layer(r + (x + s), s), ["add bias"]),
+    "bias first": (lambda x, r, s: layer((s.reshape(1, 1, 8) + x) + r, s), ["add bias"]),
+    "vmap of a bias": (jax.vmap(lambda x, r, s: layer(r + (x + s), s), (0, 0, None)), ["add bias"]),
+    "mapped bias": (jax.vmap(lambda x, r, s: layer(r + (x + r[0]), s), (0, 0, None)), ["add"]),
+    "bias with another use": (lambda x, r, s: (layer(r + (t := x + s), s), t), ["add"]),
+    "bias of a scaled branch": (
+        lambda x, r, s: jax_norm.add_rms_norm(x + s, r + s, layer_scale=s),
+        ["bias"],
+    ),
+    "bias of the stream": (lambda x, r, s: jax_norm.add_rms_norm(x, r + s, layer_scale=s), [""]),
     "relu": (lambda x, r, s: relu(batch(x, s)), ["relu"]),
     "silu": (lambda x, r, s: silu(group(x, s)), ["silu"]),
     "silu by hand": (by_hand, ["silu"]),
@@ -191,12 +212,24 @@ def test_it_looks_inside(function):
         (block, lambda f: jax.vmap(f, (1, 1, None))),
         (block, lambda f: lambda x, r, s: jax.vmap(f, (None, None, 0))(x, r, jnp.stack([s, -s]))),
         (block, jax.checkpoint),
+        (two_blocks, jax.checkpoint),
+        (two_blocks, lambda f: lambda x, r, s: jax.jvp(f, (x, r, s), (r, x, s))),
         (block, lambda f: lambda x, r, s: jax.jvp(f, (x, r, s), (r, x, s))),
         (synced, lambda f: jax.vmap(f, (0, 0, None), axis_name="i")),
         (synced, lambda f: lambda x, r, s: jax.vmap(f, axis_name="i")(x, r, r[:, 0])),
         (synced, sharded),
     ],
-    ids=["vmap", "vmap-scale", "remat", "jvp", "vmap-axis", "vmap-axis-scale", "shard_map"],
+    ids=[
+        "vmap",
+        "vmap-scale",
+        "remat",
+        "twin-remat",
+        "twin-jvp",
+        "jvp",
+        "vmap-axis",
+        "vmap-axis-scale",
+        "shard_map",
+    ],
 )
 def test_it_composes(function, wrap):
     assert_same(function, X, R, S, wrap=wrap)
@@ -216,6 +249,13 @@ def test_the_program_is_the_hand_fused_one():
 
     for wrap in (lambda f: f, lambda f: jax.grad(lambda *args: f(*args).sum(), (0, 1, 2))):
         assert custom_calls(wrap(fuse(block)), X, R, S) == custom_calls(wrap(by_hand), X, R, S)
+
+
+@pytest.mark.parametrize("wanted", [0, (0, 1, 2)])
+def test_the_backward_kernel_adds_a_blocks_two_gradients(wanted):
+    gradient = jax.grad(lambda *args: fuse(two_blocks)(*args).sum(), wanted)
+    *_, second, first = custom_calls(gradient, X, R, S)
+    assert "dtwin" in first[1] and "dresidual" in first[2] and "dtwin" not in second[1]
 
 
 def test_arguments_and_results_of_any_kind():
@@ -277,6 +317,8 @@ def random_block(seed):
         *[lambda a, b, s: a + b, lambda a, b, s: b + a] * 2,
         *[lambda a, b, s: relu(a), lambda a, b, s: silu(a)] * 2,
         lambda a, b, s: a + s,
+        lambda a, b, s: layer(b + (a + s), s),
+        block,
         lambda a, b, s: jnp.maximum(a, 0),
         lambda a, b, s: a * jax.nn.sigmoid(a),
         lambda a, b, s: jax.jit(block)(a, b, s),

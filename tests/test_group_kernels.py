@@ -40,6 +40,21 @@ def test_ragged_edges(case):
         check(case, "cuda")
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        GroupCase((3, 32_000, 21), groups=3, dtype=bf16, arrays=UNET, activation="silu"),
+        GroupCase((2, 400_000, 3), arrays=UNET, per_sample=UNET),
+        GroupCase((2, 1200, 902), groups=2, dtype=bf16, arrays=UNET),
+    ],
+    ids=str,
+)
+def test_flattened_arrays(case):
+    shape = _native.Shape(*case.shape, 1)
+    assert _native.workspace_bytes(shape, 1) > _native.SLAB_WORKSPACE_BYTES
+    check(case, "cuda")
+
+
 def test_a_refused_cooperative_launch_takes_the_split_stages():
     case = GroupCase((1, 2_000_000, 4), groups=1, arrays=UNET, activation="silu")
     inputs = case.draw()

@@ -35,6 +35,9 @@ def test_random_large_cases(seed):
         Case((2001, 24), dtype=bf16, out_dtype=f32, activation="silu", residual=True, frozen=True),
         Case((3001, 36), dtype=bf16, activation="relu", residual=True),
         Case((5, 1001), dtype=bf16, parameter_dtype=bf16),
+        Case((3001, 200), dtype=bf16, activation="relu", residual=True, twin=True),
+        Case((21, 13, 49), (1,), bf16, "relu", True, twin=True),
+        Case((42_000, 37), dtype=bf16, activation="relu", residual=True, twin=True),
     ],
     ids=str,
 )
@@ -43,9 +46,28 @@ def test_ragged_edges(case):
         check(case, "cuda")
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case((8000, 267), dtype=bf16, activation="relu", residual=True, twin=True),
+        Case((8004, 267), dtype=bf16, activation="silu", residual=True, parameter_dtype=bf16),
+        Case((700_000, 3), activation="relu"),
+        Case((40_002, 58), activation="relu", residual=True, frozen=True),
+        Case((64, 512, 7, 7), (1,), bf16, "relu", True),
+        Case((64, 91, 19, 19), (1,), out_dtype=bf16),
+    ],
+    ids=str,
+)
+def test_flattened_arrays(case):
+    channels = case.shape[1]
+    shape = _native.Shape(1, case.shape[0], channels, int(np.prod(case.shape[2:])))
+    assert _native.workspace_bytes(shape, 1) > _native.SLAB_WORKSPACE_BYTES
+    check(case, "cuda")
+
+
 @pytest.mark.parametrize("compiler_options", [None, GRAPHS], ids=["streams", "graphs"])
 def test_a_refused_cooperative_launch_takes_the_split_stages(compiler_options):
-    case = Case((2_000_000, 4), activation="relu", residual=True)
+    case = Case((2_000_000, 4), activation="relu", residual=True, twin=True)
     inputs = case.draw()
     outputs, given, gradients = case.expect(inputs)
     run = compiled_step(case.function("cuda"), inputs, given, compiler_options)

@@ -24,7 +24,7 @@ def pretending_for(kind):
     ("more", "options"),
     [
         (0, dict(dtype=bf16)),
-        (0, dict(norm="rms", dtype=f16, arrays=ADD, rate=0.1)),
+        (0, dict(norm="rms", dtype=f16, arrays=(*ADD, "pre_bias"), rate=0.1)),
         (4, dict(dtype=bf16, arrays=ADD, residual_dtype=f32)),
         (0, dict(norm="rms", dtype=bf16, arrays=EVERYTHING, rate=0.2, activation="relu")),
         (1, dict(arrays=EVERYTHING, rate=0.2, activation="silu")),
@@ -44,7 +44,7 @@ def test_every_plan(kind, more, options):
 @pytest.mark.parametrize("kind", KINDS)
 def test_edges_of_every_plan(kind, is_ragged):
     width = KINDS[kind][0] // 8 * 8 + is_ragged
-    arrays = EVERYTHING if is_ragged else ADD
+    arrays = EVERYTHING if is_ragged else (*ADD, "pre_bias")
     case = RowCase((max(60_000 // width, 3) | 1, width), dtype=bf16, arrays=arrays, rate=0.2)
     with pretending_for(kind):
         check(case, "cuda")

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -62,9 +63,7 @@ def batch_norm(
 
     if norm.uses_kernels(has_mask=mask is not None):
         results = norm.run_kernels(sync)
-        count = math.prod(norm.x.shape[axis] for axis in norm.reduced_axes)
-        counts = jnp.full(norm.feature_shape, count * (sync.size if sync else 1.0), jnp.float32)
-        return results["y"], Moments(results["mean"], results["var"], counts)
+        return results["y"], norm.moments(results, sync)
 
     # One cast for both uses of x, so that its gradient is rounded once.
     wide = varying.unify({"x": norm.x}, also=sync.names if sync else ())["x"].astype(norm.wide)
@@ -103,6 +102,26 @@ def batch_norm_inference(
     }
     norm = _Request.check(x, given, feature_axes, activation, epsilon, dtype, implementation)
     return norm.run_kernels(sync=None)["y"] if norm.uses_kernels() else norm.run_plain(norm.x)
+
+
+def batch_norm_with_twin(
+    x: jax.Array,
+    *,
+    feature_axes: int | Sequence[int],
+    activation: Activation,
+    epsilon: float,
+    dtype: DTypeLike | None,
+    implementation: Implementation,
+    **given: Any,
+) -> tuple[jax.Array, Moments, jax.Array]:
+    """For `fuse`: add+ReLU on the kernels, unsynced, which returns y twice.
+
+    Each then has a gradient of its own, and the backward kernel adds the two.
+    """
+    arrays = {name: given.get(name) for name in ("scale", "bias", "residual")}
+    norm = _Request.check(x, arrays, feature_axes, activation, epsilon, dtype, implementation)
+    results = norm.run_kernels(sync=None, has_twin=True)
+    return results["y"], norm.moments(results, sync=None), results["twin"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -187,13 +206,18 @@ class _Request:
         }
         return path.uses_kernels(self.implementation, self.wide, has_mask, obstacles)
 
-    def run_kernels(self, sync: Sync | None) -> Arrays:
+    def moments(self, results: Arrays, sync: Sync | None) -> Moments:
+        count = math.prod(self.x.shape[axis] for axis in self.reduced_axes)
+        counts = jnp.full(self.feature_shape, count * (sync.size if sync else 1.0), jnp.float32)
+        return Moments(results["mean"], results["var"], counts)
+
+    def run_kernels(self, sync: Sync | None, has_twin: bool = False) -> Arrays:
         arrays = {"x": self.x, **self.per_feature}
         if self.residual is not None:
             arrays["residual"] = self.residual
-        return sharding.with_auto_axes(functools.partial(self._run_kernels, sync), arrays)
+        return sharding.with_auto_axes(functools.partial(self._run_kernels, sync, has_twin), arrays)
 
-    def _run_kernels(self, sync: Sync | None, arrays: Arrays) -> Arrays:
+    def _run_kernels(self, sync: Sync | None, has_twin: bool, arrays: Arrays) -> Arrays:
         shape = self.collapsed_shape()
         assert shape is not None
         dtype = reference.kernel_dtype(self.x.dtype, self.unrounded)
@@ -205,11 +229,15 @@ class _Request:
             is_moment = name in ("mean", "var")
             inputs[name] = (array.astype(jnp.float32) if is_moment else array).reshape(shape[1])
 
-        options = reference.Options(self.epsilon, self.activation, dtype, frozen="mean" in inputs)
+        options = reference.Options(
+            self.epsilon, self.activation, dtype, "mean" in inputs, has_twin
+        )
         results = stages.batch_norm(inputs, options, sync, self.implementation == "cuda")
-        y = results.pop("y").reshape(self.x.shape).astype(self.dtype)
-        return {"y": y} | {
-            name: array.reshape(self.feature_shape) for name, array in results.items()
+        return {
+            name: array.reshape(self.x.shape).astype(self.dtype)
+            if name in ("y", "twin")
+            else array.reshape(self.feature_shape)
+            for name, array in results.items()
         }
 
     def run_plain(self, x: jax.Array, **moments: jax.Array) -> jax.Array:

@@ -24,6 +24,7 @@ class Options:
     activation: act.Activation
     dtype: np.dtype  # Of y and the residual.
     frozen: bool = False  # The statistics do not depend on x.
+    has_twin: bool = False  # y is returned twice. Only for add+ReLU on the fused kernels.
     count: int = 0  # For backward_apply: the values behind a channel's statistics, on all devices.
     group: int = 1  # For group norm: the channels that share statistics.
 
@@ -88,9 +89,16 @@ def backward_apply(options: Options, **operands: jax.Array) -> Arrays:
 
 
 def backward(options: Options, **operands: jax.Array) -> Arrays:
+    operands = without_twin(operands)
     sums = backward_reduce(options, **operands)
     through_y = {} if options.frozen else sums
     return sums | _input_gradients(options, operands | through_y, positions(operands["x"]))
+
+
+def without_twin(operands: Arrays) -> Arrays:
+    """Adds y's second gradient, if it has one, to the first."""
+    rest = {name: array for name, array in operands.items() if name != "dtwin"}
+    return rest | {"dy": rest["dy"] + operands["dtwin"]} if "dtwin" in operands else rest
 
 
 def through_output(options: Options, saved: Arrays, sums: Arrays) -> Arrays:

@@ -38,10 +38,11 @@ def update_running_stats(
     elif momentum.shape:
         raise ValueError(f"momentum must be a scalar, got shape {momentum.shape}")
 
-    def blend(old: jax.Array, new: jax.Array) -> jax.Array:
-        wide = old.astype(checks.promote(old.dtype, jnp.result_type(new)))
-        blended = momentum * wide + (1 - momentum) * new
-        return jnp.where(moments.count > 0, blended.astype(old.dtype), old)
-
     correction = moments.count / jnp.maximum(moments.count - 1, 1) if unbiased else 1
-    return blend(old_mean, moments.mean), blend(old_var, moments.var * correction)
+    new = moments.mean, moments.var * correction
+    wide = checks.promote(old_mean.dtype, old_var.dtype, *map(jnp.result_type, new))
+    # Stacked, so that XLA launches one kernel for both.
+    old = jnp.stack([old_mean, old_var], dtype=wide)
+    blended = momentum * old + (1 - momentum) * jnp.stack(new, dtype=wide)
+    mean, var = jnp.unstack(jnp.where(jnp.expand_dims(moments.count, 0) > 0, blended, old))
+    return mean.astype(old_mean.dtype), var.astype(old_var.dtype)

@@ -19,7 +19,7 @@ from jax_norm._core.sync import Sync
 
 
 def batch_norm(inputs: Arrays, options: Options, sync: Sync | None, demands_kernel: bool) -> Arrays:
-    """Returns y. Unless `options.frozen`, where they are inputs, it returns mean and var too."""
+    """Returns y, and any twin. Unless they are inputs, it returns mean and var too."""
     # A jit here would hide the psums from vmap until its axis name is no longer bound.
     run = _batch_norm if sync and sync.mapped_axes else _jitted_batch_norm
     return run(inputs, options, sync, demands_kernel)
@@ -65,10 +65,12 @@ class _Norm:
         if self.options.activation != "silu":  # Only its slope needs the sum itself.
             saved.pop("residual", None)
         results.pop("gate", None)
+        if self.options.has_twin:
+            results["twin"] = results["y"]
         return results, saved
 
     def backward(self, saved: Arrays, gradients: Arrays, wanted: Names) -> Arrays:
-        dy = {"dy": gradients["y"]}
+        dy = {f"d{name}": gradients[name] for name in ("y", "twin") if name in gradients}
         dmoments = {f"d{name}": gradients[name] for name in MOMENTS if name in gradients}
         is_gated = "residual" in self.input_names and self.options.activation is not None
         applied = ("dx", "dresidual") if is_gated else ("dx",)

@@ -19,7 +19,7 @@ from jax.interpreters import partial_eval as pe
 
 from jax_norm._core import path
 from jax_norm._core.kernel import Arrays, Names
-from jax_norm._core.primitive import drop_unused
+from jax_norm._core.primitive import drop_unused, jvp_of_moving
 
 # Who is tracing, and whose layers they switch. It is part of jit's cache key, so that a function
 # which was traced without it is traced again.
@@ -64,7 +64,7 @@ class Norm:
 
     @property
     def name(self) -> str:
-        return self.function.__name__
+        return self.function.__name__.removesuffix("_with_twin")
 
     @property
     def feature_option(self) -> str:
@@ -127,12 +127,12 @@ def _call_channels_last(norm: Norm, arrays: Arrays) -> Any:
     def move(array: jax.Array) -> jax.Array:
         return jax.lax.broadcast_to_rank(jnp.moveaxis(array, axis, -1), x.ndim + extra)
 
-    tree: Any
+    def move_back(array: jax.Array) -> jax.Array:
+        is_like_x = array.ndim == x.ndim + extra
+        return jnp.moveaxis(array.squeeze(0) if extra else array, -1, axis) if is_like_x else array
+
     moved = {name: move(array) if array.ndim == x.ndim else array for name, array in arrays.items()}
-    (y, *rest), tree = jax.tree.flatten(
-        _call(norm.with_options(**{norm.feature_option: -1}), moved)
-    )
-    return tree.unflatten([jnp.moveaxis(y.squeeze(0) if extra else y, -1, axis), *rest])
+    return jax.tree.map(move_back, _call(norm.with_options(**{norm.feature_option: -1}), moved))
 
 
 def _expand(*arrays: jax.Array, norm: Norm) -> list[jax.Array]:
@@ -151,12 +151,7 @@ def _result_types(*types: Any, norm: Norm) -> Any:
 
 
 def _jvp(arrays: Sequence[jax.Array], tangents: Sequence[Any], *, norm: Norm) -> Any:
-    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
-
-    def run(moved: dict[int, jax.Array]) -> list[jax.Array]:
-        return _expand(*(moved.get(i, array) for i, array in enumerate(arrays)), norm=norm)
-
-    return jax.jvp(run, ({i: arrays[i] for i in moving},), (moving,))
+    return jvp_of_moving(functools.partial(_expand, norm=norm), arrays, tangents)
 
 
 def _batch(axis: Any, arrays: Sequence[jax.Array], dims: Sequence[Any], *, norm: Norm) -> Any:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -33,6 +33,18 @@ def drop_unused(param: str, used: Sequence[bool], *rest: Any) -> tuple[list[bool
     call = dataclasses.replace(call, results=tuple(call.results[i] for i in kept))
     eqn = eqn.replace(outvars=[eqn.outvars[i] for i in kept], params={param: call})
     return [True] * len(eqn.invars), eqn
+
+
+def jvp_of_moving(
+    function: Callable[..., Any], arrays: Sequence[jax.Array], tangents: Sequence[Any]
+) -> Any:
+    """`jax.jvp`, with respect to only those arrays whose tangent is not a symbolic zero."""
+    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+
+    def run(moved: dict[int, jax.Array]) -> Any:
+        return function(*(moved.get(i, array) for i, array in enumerate(arrays)))
+
+    return jax.jvp(run, ({i: arrays[i] for i in moving},), (moving,))
 
 
 class Primitive:
@@ -118,13 +130,8 @@ class Primitive:
         self, arrays: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call
     ) -> tuple[list[jax.Array], list[Any]]:
         """Serves higher derivatives. The first comes from the backward kernel."""
-        moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
-
-        def reference(moved: dict[int, jax.Array]) -> list[jax.Array]:
-            operands = (moved.get(i, array) for i, array in enumerate(arrays))
-            return run_reference(self._kernel, call, *operands)
-
-        results, slopes = jax.jvp(reference, ({i: arrays[i] for i in moving},), (moving,))
+        reference = functools.partial(run_reference, self._kernel, call)
+        results, slopes = jvp_of_moving(reference, arrays, tangents)
         return results, [
             slope
             if jnp.issubdtype(result.dtype, jnp.floating)

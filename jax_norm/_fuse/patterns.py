@@ -67,6 +67,29 @@ def broadcasts(graph: Graph, add: JaxprEqn) -> bool:
     return not all(not isinstance(var, Literal) and is_whole(var) for var in add.invars)
 
 
+def split_bias(graph: Graph, add: JaxprEqn) -> tuple[Any, Any] | None:
+    """The two sides of an add of a whole array and a vector that lies along its last axis."""
+    total: Any = add.outvars[0].aval
+    for whole, bias in (add.invars, add.invars[::-1]):
+        vector = _vector_behind(graph, bias, total.shape[-1])
+        if vector is not None and whole.aval == total and not isinstance(whole, Literal):
+            return whole, vector
+    return None
+
+
+def _vector_behind(graph: Graph, var: Any, width: int) -> Any:
+    while var.aval.shape[-1:] == (width,) and (source := graph.producer(var)) is not None:
+        (*_, last), name = (
+            source.params.get("broadcast_dimensions") or [None],
+            source.primitive.name,
+        )
+        is_row = name == "reshape" and var.aval.size == width
+        if var.aval.ndim == 1 or not (is_row or last == var.aval.ndim - 1):
+            break
+        var = source.invars[0]
+    return var if var.aval.shape == (width,) else None
+
+
 def activation_of(graph: Graph, y: Any, users: list[JaxprEqn]) -> str | None:
     """The activation that these equations, all of y's users, make of y."""
     if len(users) == 1 and users[0].invars == [y]:

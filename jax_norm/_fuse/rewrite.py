@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 
 from jax_norm._core import marker
 from jax_norm._core.marker import Norm
-from jax_norm._fuse import patterns
+from jax_norm._fuse import patterns, twins
 from jax_norm._fuse.graph import Graph, as_jaxpr
 from jax_norm._row import ops as rows
 
@@ -32,8 +32,9 @@ def rewrite(value: Any) -> Any:
         graph = Graph(map(_rewrite_inside, jaxpr.eqns), jaxpr.outvars)
         for eqn in [eqn for eqn in graph.eqns if eqn.primitive is marker.primitive]:
             _Site(graph, eqn).fuse()
-        fused = jaxpr.replace(eqns=graph.eqns)
-        is_same = [*map(id, graph.eqns)] == [*map(id, jaxpr.eqns)]
+        eqns = twins.add_twins(graph.eqns)
+        fused = jaxpr.replace(eqns=eqns)
+        is_same = [*map(id, eqns)] == [*map(id, jaxpr.eqns)]
         _rewritten[value] = (
             None if is_same else fused if value is jaxpr else value.replace(jaxpr=fused)
         )
@@ -68,6 +69,8 @@ class _Site:
     def fuse(self) -> None:
         if self.norm.obstacle or self.norm.results[0] != 0:  # XLA fuses the JAX path itself.
             return
+        if twins.has_twin(self.norm):  # It has been fused before.
+            return
         # The operands' dtypes may change, and these must not follow them.
         pinned = {"dtype": self.y.aval.dtype}
         if self.norm.name.startswith("add") and len(self.eqn.outvars) > 1:
@@ -79,6 +82,7 @@ class _Site:
             pass
         if self.norm.name.startswith("add"):
             self._take_cast_before("residual")
+            self._take_bias_before()
         if not {"parallel_scale", "parallel_bias"} & {*self.norm.operands}:
             while self._take_next():
                 pass
@@ -121,6 +125,27 @@ class _Site:
         )
         operands = dict(zip(("residual", "x"), add.invars, strict=True))
         return self._edit([add], norm, "add", operands, [self.y, x])
+
+    def _take_bias_before(self) -> bool:
+        """That of the dense layer which made the branch."""
+        norm, operands = self.norm, self.operands
+        if "pre_bias" in operands or not all("x" in mapped for mapped in norm.maps):
+            return False
+        # Where nothing else happens to x, either term may be the branch.
+        is_plain = {*operands} <= {"x", "residual", "scale", "bias"}
+        may_swap = is_plain and "residual" in operands and all("residual" in m for m in norm.maps)
+        for name in ("x", "residual")[: 1 + may_swap]:
+            add = self.graph.producer(operands[name])
+            if (
+                add is None
+                or not patterns.is_add(add)
+                or not self.graph.has_one_use(operands[name])
+            ):
+                continue
+            if sides := patterns.split_bias(self.graph, add):
+                changed = {name: operands["x"]} | dict(zip(("x", "pre_bias"), sides, strict=True))
+                return self._edit([add], norm, "bias", changed)
+        return False
 
     def _take_next(self) -> bool:
         users = list(self.graph.users(self.y))
@@ -187,12 +212,12 @@ class _Site:
     ) -> bool:
         """Replaces the marker and the `taken` equations by one marker, with `changed` operands."""
         operands = self.operands | (changed or {})
-        added = operands.keys() - norm.operands  # These have x's and y's shape.
+        added = operands.keys() - norm.operands
         norm = dataclasses.replace(
             norm,
             operands=tuple(operands),
             options=tuple(pair for pair in norm.options if pair[0] not in added),
-            maps=tuple(mapped | added for mapped in norm.maps),
+            maps=tuple(mapped | (added & {"residual"}) for mapped in norm.maps),
             fused=(*norm.fused, what) if what else norm.fused,
         )
         outvars = outvars or [self.y if y is None else y, *self.eqn.outvars[1:]]

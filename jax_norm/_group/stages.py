@@ -80,13 +80,12 @@ class _Norm:
         if "pre_bias" in wanted:
             results["dpre_bias"] = reference.pre_bias_gradient(self.options, saved, results)
 
-        def gradient_of(name: str) -> jax.Array:
-            gradient = results[f"d{name}"]
-            if gradient.shape != saved[name].shape:
-                gradient = gradient.sum(0, keepdims=True)
-            return gradient.astype(saved[name].dtype)
-
-        return {name: gradient_of(name) for name in wanted}
+        own = {name: results[f"d{name}"] for name in wanted}
+        if shared := [name for name in wanted if own[name].shape != saved[name].shape]:
+            # Stacked, so that XLA launches one kernel for all.
+            sums = jnp.stack([own[name] for name in shared]).sum(1, keepdims=True)
+            own |= zip(shared, jnp.unstack(sums), strict=True)
+        return {name: gradient.astype(saved[name].dtype) for name, gradient in own.items()}
 
 
 def _operands(arrays: Arrays) -> Arrays:

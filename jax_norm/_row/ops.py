@@ -76,6 +76,7 @@ def add_layer_norm(
     dropout_rate: float = 0.0,
     dropout_key: ArrayLike | None = None,
     residual_dtype: DTypeLike | None = None,
+    pre_bias: ArrayLike | None = None,
     row_scale: ArrayLike | None = None,
     layer_scale: ArrayLike | None = None,
     parallel_x: ArrayLike | None = None,
@@ -89,7 +90,7 @@ def add_layer_norm(
 ) -> tuple[Any, jax.Array]:
     """Adds a block's branch to the residual stream, and takes `layer_norm` over the last axis.
 
-        total = residual + row_scale * layer_scale * (dropout(x) + dropout(parallel_x))
+        total = residual + row_scale * layer_scale * (dropout(x + pre_bias) + dropout(parallel_x))
 
     The arguments that are not listed here are those of `layer_norm`.
 
@@ -100,6 +101,7 @@ def add_layer_norm(
       dropout_key: A PRNG key. Or one for each index of x's first axes, which gives the masks of
         separate calls.
       residual_dtype: The total's. By default it is that of `x + parallel_x + residual`.
+      pre_bias: As `bias`. For the bias of the layer that made x.
       row_scale: Broadcasts to x, with a last axis of size 1. For stochastic depth.
       layer_scale: As `scale`, without the offset. For LayerScale, or adaLN's gate.
       parallel_x: A second branch of x's shape, with a dropout mask of its own.
@@ -125,6 +127,7 @@ def add_rms_norm(
     dropout_rate: float = 0.0,
     dropout_key: ArrayLike | None = None,
     residual_dtype: DTypeLike | None = None,
+    pre_bias: ArrayLike | None = None,
     row_scale: ArrayLike | None = None,
     layer_scale: ArrayLike | None = None,
     parallel_x: ArrayLike | None = None,

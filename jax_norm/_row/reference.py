@@ -21,7 +21,7 @@ from jax_norm._row import dropout
 
 SETS = ("", "parallel_")  # What the names of a branch, its parameters and its output start with.
 NORM_PARAMETERS = ("scale", "bias", "parallel_scale", "parallel_bias")
-PARAMETERS = (*NORM_PARAMETERS, "layer_scale")
+PARAMETERS = (*NORM_PARAMETERS, "layer_scale", "pre_bias")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,6 +130,8 @@ def _scaled(array: jax.Array, arrays: Arrays, *factors: str) -> jax.Array:
 
 
 def _branches(options: Options, arrays: Arrays, name: str) -> jax.Array:
+    if "pre_bias" in arrays:
+        arrays = arrays | {name: arrays[name] + arrays["pre_bias"]}
     first, *rest = (
         dropout.drop(arrays[prefix + name], arrays.get("seeds"), branch, options.rates[branch])
         for branch, prefix in enumerate(SETS)
@@ -145,16 +147,17 @@ def _join(options: Options, arrays: Arrays) -> jax.Array:
 
 def _split(options: Options, arrays: Arrays, gradient: jax.Array) -> Arrays:
     """Takes the sum's gradient back through `_join`."""
+    rows = range(-3 - options.shared_axes, -2)
     gradients = {"residual": gradient}
     gradient = _scaled(gradient, arrays, "row_scale")
     if "branch" in arrays:
         terms = gradient * _branches(options, arrays, "branch")
-        gradients["layer_scale"] = terms.sum(range(-3 - options.shared_axes, -2), keepdims=True)
+        gradients["layer_scale"] = terms.sum(rows, keepdims=True)
     gradient = _scaled(gradient, arrays, "layer_scale")
     for branch, prefix in enumerate(SETS):
         rate = options.rates[branch]
         gradients[f"{prefix}x"] = dropout.drop(gradient, arrays.get("seeds"), branch, rate)
-    return gradients
+    return gradients | {"pre_bias": gradients["x"].sum(rows, keepdims=True)}
 
 
 def _normalize(

@@ -27,7 +27,8 @@ class _Norm:
 
     def forward(self, inputs: Arrays, wanted: Names) -> tuple[Arrays, Arrays]:
         has = self.options.has
-        is_x = self._passes_unchanged("x", "sum") and not (has("residual") or has("parallel_x"))
+        has_term = any(map(has, ("residual", "parallel_x", "pre_bias")))
+        is_x = self._passes_unchanged("x", "sum") and not has_term
         names = ("y", *["parallel_y"] * has("parallel_y"), *["sum"] * (not is_x), "stats")
         results = primitives.forward(inputs, names, self.options, self.demands_kernel)
 

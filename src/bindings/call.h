@@ -38,6 +38,7 @@ class Call {
   int64_t elements_of(std::string_view name);
 
   void* workspace(int64_t bytes);
+  bool has_workspace(int64_t bytes);
 
   template <class T>
   T attribute(std::string_view name) {

@@ -6,6 +6,7 @@
 #include "bindings/device.h"
 #include "bindings/handlers.h"
 #include "kernels/row/planner.h"
+#include "kernels/slab/flatten.h"
 #include "kernels/slab/planner.h"
 
 namespace jax_norm {
@@ -35,7 +36,7 @@ void bind_slab_planner(nb::module_& module) {
            "inner"_a);
   nb::class_<Problem>(module, "Problem")
       .def(nb::init<Shape, int, int, int, int, int, bool, int>(), "shape"_a, "pack"_a,
-           "element_bytes"_a, "kept_bytes"_a, "late_bytes"_a, "written_bytes"_a, "has_residual"_a,
+           "element_bytes"_a, "kept_bytes"_a, "side_bytes"_a, "written_bytes"_a, "has_residual"_a,
            "group"_a = 1);
   nb::class_<Plan>(module, "Plan")
       .def_ro("lanes", &Plan::lanes)
@@ -52,6 +53,10 @@ void bind_slab_planner(nb::module_& module) {
       .def_prop_ro("cooperative", &Plan::cooperative);
   module.def("choose_pack", &choose_pack, "shape"_a, "widest_element_bytes"_a, "aligned"_a);
   module.def("make_plan", &make_plan);
+  module.def("workspace_bytes", [](const Shape& shape, int group) {
+    const auto flat = flatten(shape, group);
+    return flat ? flat->workspace_bytes() : kWorkspaceBytes;
+  });
 }
 
 void bind_row_planner(nb::module_ module) {

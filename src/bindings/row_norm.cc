@@ -14,8 +14,8 @@ namespace {
 using row::Array;
 using enum Need;
 
-constexpr const char* kParameterNames[row_norm::kParameters] = {"scale", "bias", "parallel_scale",
-                                                                "parallel_bias", "layer_scale"};
+constexpr const char* kParameterNames[row_norm::kParameters] = {
+    "scale", "bias", "parallel_scale", "parallel_bias", "layer_scale", "pre_bias"};
 
 // Reads what both directions have, and sizes the other arrays from x.
 class Reader {

@@ -8,11 +8,17 @@
 
 namespace jax_norm::batch_norm {
 
-// `index` is the channel's in a (samples, channels) array.
+// From a channel's index in the (samples, channels) that the kernel walks to that in the arrays.
+__device__ inline int64_t real_index(const Common& args, int sample, int64_t index) {
+  if (!args.flat.copies) return index;
+  const int64_t channel = args.flat.channel_of(index - sample * args.shape.channels);
+  return sample * int64_t{args.flat.by_channels.value} + channel;
+}
+
 __device__ inline float load_own(const Common& args, const Parameter& parameter, int sample,
                                  int64_t index, float if_absent) {
-  return load(parameter, index - (parameter.is_shared ? sample : 0) * args.shape.channels,
-              if_absent);
+  const int64_t channels = args.flat.copies ? args.flat.by_channels.value : args.shape.channels;
+  return load(parameter, index - (parameter.is_shared ? sample : 0) * channels, if_absent);
 }
 
 // What a channel's owner holds.

@@ -12,6 +12,7 @@
 
 #include <cstdint>
 
+#include "kernels/slab/flatten.h"
 #include "kernels/slab/launch.h"
 #include "kernels/types.h"
 
@@ -20,6 +21,7 @@ namespace jax_norm::batch_norm {
 // What both directions have. Optional arrays are null when absent.
 struct Common {
   slab::Shape shape;
+  slab::Flattening flat;  // What `shape` was made from, if anything.
   DType x_dtype, y_dtype;
   Activation activation;
   float epsilon;
@@ -42,6 +44,7 @@ struct ForwardArgs : Common {
 
 struct BackwardArgs : Common {
   const void* dy;
+  const void* dtwin;   // A second gradient of y, to add to dy. Only a launch that settles takes it.
   const float* dmean;  // The gradients of the returned moments.
   const float* dvar;
   bool frozen;  // The statistics do not depend on x. Then the reducing pass also writes dx.
@@ -51,11 +54,17 @@ struct BackwardArgs : Common {
   float* dbias;
   void* dx;
   void* dresidual;
+  bool settles;           // The first pass writes dresidual,
+  const void* second_dy;  // which the second then reads as dy.
 };
 
 constexpr int64_t gate_bytes(const slab::Shape& shape) {
   return (shape.outer * shape.channels * shape.inner + 7) / 8;
 }
+
+// Makes a flattened launch that only reduces write to the workspace, and says where that is bound.
+slab::Pool divert_totals(ForwardArgs& args, void* workspace);
+slab::Pool divert_totals(BackwardArgs& args, void* workspace);
 
 slab::Problem describe(const ForwardArgs& args);
 slab::Problem describe(const BackwardArgs& args);

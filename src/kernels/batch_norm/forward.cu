@@ -22,7 +22,9 @@ class Forward : public Variant {
   __device__ Forward(const Args& args, const slab::Plan& plan, int sample)
       : args_(args), plan_(plan), sample_(sample), x_(args.x, 0), residual_(args.residual, 0) {}
 
-  __device__ Fusion fusion() const {
+  __device__ Fusion first_fusion() const { return {}; }
+
+  __device__ Fusion second_fusion() const {
     return {args_.activation, args_.residual != nullptr, args_.gate != nullptr};
   }
 
@@ -34,24 +36,29 @@ class Forward : public Variant {
   template <class Loop>
   __device__ void specialize_second(Loop loop) const {
     using enum Activation;
-    specialize<Fusion{kNone}, Fusion{kRelu}, Fusion{kSilu}, Fusion{kRelu, true, true}>(fusion(),
-                                                                                       loop);
+    specialize<Fusion{kNone}, Fusion{kRelu}, Fusion{kSilu}, Fusion{kRelu, true, true}>(
+        second_fusion(), loop);
   }
 
-  __device__ void fetch(Fusion, SharedAddress tile, int64_t offset, CachePolicy policy) const {
+  __device__ void fetch(Fusion, SharedAddress tile, SharedAddress, int64_t offset,
+                        CachePolicy policy) const {
     x_.fetch(tile, offset, policy);
+  }
+
+  __device__ void fetch_again(Fusion, SharedAddress tile, int64_t offset) const {
+    x_.fetch(tile, offset, last_use());
   }
 
   __device__ static bool has_late(Fusion fusion) { return fusion.residual; }
 
-  __device__ void fetch_late(Fusion fusion, SharedAddress tile, int64_t offset,
-                             CachePolicy policy) const {
-    if (fusion.residual) residual_.fetch(tile, offset, policy);
+  __device__ void fetch_late(Fusion fusion, SharedAddress side_tile, int64_t offset) const {
+    if (fusion.residual) residual_.fetch(side_tile, offset, last_use());
   }
 
   __device__ void prefetch_to_l2(int64_t offset) const { x_.prefetch_to_l2(offset); }
 
   __device__ void load_channel(int64_t index) {
+    index = real_index(args_, sample_, index);
     owned_.load_parameters(args_, sample_, index);
     pre_bias_ = load_own(args_, args_.pre_bias, sample_, index, 0.0f);
     if (plan_.stage == slab::Stage::kApply) owned_.load_moments(args_, index);
@@ -60,7 +67,8 @@ class Forward : public Variant {
   template <class Channels>
   __device__ void begin(const Channels&) {}
 
-  __device__ void accumulate(Fusion, SharedAddress tile, int64_t offset, int tiles_before) {
+  __device__ void accumulate(Fusion, SharedAddress tile, SharedAddress, int64_t offset,
+                             int tiles_before) {
     float x[V];
     x_.read(tile, offset, x);
     Moments::add(partials, x, tiles_before);
@@ -89,7 +97,7 @@ class Forward : public Variant {
     affine_.receive(args_, owned_, channels);
   }
 
-  __device__ void apply(Fusion fusion, SharedAddress tile, SharedAddress late_tile, int64_t offset,
+  __device__ void apply(Fusion fusion, SharedAddress tile, SharedAddress side_tile, int64_t offset,
                         unsigned busy_lanes) const {
     float z[V];
     x_.read(tile, offset, z);
@@ -97,7 +105,7 @@ class Forward : public Variant {
     for (int i = 0; i < V; ++i) z[i] = affine_.apply(i, affine_.center(i, z[i]));
     if (fusion.residual) {
       float residual[V];
-      residual_.read(late_tile, offset, residual);
+      residual_.read(side_tile, offset, residual);
 #pragma unroll
       for (int i = 0; i < V; ++i) z[i] += residual[i];
       if (fusion.gate) store_gate(relu_gate(z), offset, busy_lanes);

@@ -7,7 +7,7 @@
 
 namespace jax_norm::row {
 
-constexpr int kMaxSums = 5;
+constexpr int kMaxSums = 6;
 
 // Merges each streamed row's partials, which are moments or plain sums, into its totals.
 cudaError_t merge_rows(const Plan& plan, bool are_moments, const void* partials, void* totals,

@@ -17,7 +17,7 @@ using namespace row;
 // Whether any result lies behind the sum.
 __host__ __device__ bool passes_sum(const BackwardArgs& args) {
   return args.dbranches[0].data || args.dbranches[1].data || args.dresidual.data ||
-         args.dparameters[kLayerScale].data;
+         args.dparameters[kLayerScale].data || args.dparameters[kPreBias].data;
 }
 
 // The gradient at one output's activation input. It is 0 where there is no element.
@@ -52,7 +52,7 @@ __device__ void split(const BackwardArgs& args, const Tables<K>& tables, const C
 
   if (args.dparameters[kLayerScale].data) {
     Values terms;
-    add_branches(args, row, kept, terms);
+    add_branches(args, tables, row, kept, terms);
     each_element([&](int i) { terms[i] *= gradient[i]; });
     sums.add(args.dparameters[kLayerScale], [&](int i) { return terms[i]; });
   }
@@ -64,6 +64,7 @@ __device__ void split(const BackwardArgs& args, const Tables<K>& tables, const C
     row.write(args.dbranches[1], copy);
   }
   drop(args.dropouts[0], kept[0], gradient);
+  sums.add(args.dparameters[kPreBias], [&](int i) { return gradient[i]; });
 }
 
 template <class F>

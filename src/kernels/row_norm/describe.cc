@@ -19,7 +19,8 @@ row::Problem finish(row::Slots& slots, Common& args) {
 
 row::Problem describe(ForwardArgs& args) {
   args.joins = args.branches[1].data || args.residual.data || has_scaled_branches(args) ||
-               args.sum.data || args.sum.dtype != args.branches[0].dtype;
+               args.parameters[kPreBias].data || args.sum.data ||
+               args.sum.dtype != args.branches[0].dtype;
   for (int set = 0; set < 2; ++set) {
     if (!args.y[set].data)
       args.parameters[kScale + 2 * set] = args.parameters[kBias + 2 * set] = {};
@@ -32,13 +33,18 @@ row::Problem describe(ForwardArgs& args) {
 }
 
 row::Problem describe(BackwardArgs& args) {
-  if (!args.dparameters[kLayerScale].data) args.branches[0] = args.branches[1] = {};
-  if (!args.dbranches[0].data && !args.dbranches[1].data && !args.branches[0].data) {
+  if (!args.dparameters[kLayerScale].data) {
+    args.branches[0] = args.branches[1] = args.parameters[kPreBias] = {};
+  }
+  const bool sums_branch = args.dparameters[kPreBias].data;
+  if (!args.dbranches[0].data && !args.dbranches[1].data && !args.branches[0].data &&
+      !sums_branch) {
     args.seeds = args.row_scale = {};
     args.parameters[kLayerScale] = {};
     args.dropouts[0] = args.dropouts[1] = {};
   }
-  args.splits = args.dbranches[1].data || args.dresidual.data || has_scaled_branches(args);
+  args.splits =
+      args.dbranches[1].data || args.dresidual.data || sums_branch || has_scaled_branches(args);
   const bool passes_sum = args.splits || args.dbranches[0].data;
   if (!passes_sum) args.dsum = {};
   for (int set = 0; set < 2; ++set) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/parts/philox.cuh"
-#include "kernels/row/walk.cuh"
+#include "kernels/row/columns.cuh"
 #include "kernels/row_norm/row_norm.h"
 
 namespace jax_norm::row_norm {
@@ -53,11 +53,12 @@ __device__ inline void drop(const Dropout& dropout, Flags kept, Values& values) 
   each_element([&](int i) { values[i] = kept >> i & 1 ? values[i] * dropout.gain : 0.0f; });
 }
 
-// dropout(x) + dropout(parallel_x).
+// dropout(x + pre_bias) + dropout(parallel_x).
 template <Variant K>
-__device__ void add_branches(const Common& args, const row::Row<K>& row, const Flags (&kept)[2],
-                             Values& sum) {
+__device__ void add_branches(const Common& args, const row::Tables<K>& tables,
+                             const row::Row<K>& row, const Flags (&kept)[2], Values& sum) {
   row.read(args.branches[0], sum);
+  tables.apply({}, args.parameters[kPreBias], sum);
   drop(args.dropouts[0], kept[0], sum);
   if (!args.branches[1].data) return;
   Values parallel;

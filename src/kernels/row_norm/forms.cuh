@@ -29,6 +29,7 @@ struct Form {
     if constexpr (kVariant.lean) {
       visit(kScale);
       visit(kBias);
+      if constexpr (kKnowledge == Knowledge::kLean) visit(kPreBias);
     } else {
 #pragma unroll 1
       for (int i = 0; i < kParameters; ++i) visit(i);

@@ -18,7 +18,7 @@ template <Variant K>
 __device__ void join(const ForwardArgs& args, const Tables<K>& tables, const Row<K>& row,
                      Values& sum) {
   const Flags kept[] = {kept_in_row(args, 0, row), kept_in_row(args, 1, row)};
-  add_branches(args, row, kept, sum);
+  add_branches(args, tables, row, kept, sum);
   if (args.row_scale.data) {
     const float factor = row.read_floats(args.row_scale).x;
     each_element([&](int i) { sum[i] *= factor; });

@@ -1,6 +1,6 @@
 // Layer norm and RMS norm, with what a transformer block puts around them:
 //
-//   sum = residual + row_scale * layer_scale * (dropout(x) + dropout(parallel_x))
+//   sum = residual + row_scale * layer_scale * (dropout(x + pre_bias) + dropout(parallel_x))
 //   y   = activation(normalize(sum) * (scale + scale_offset) + bias)
 //
 // and a second y from a second scale and bias. Every array but x may be absent.
@@ -16,7 +16,15 @@ using row::Array;
 using row::PerRow;
 
 // The parallel set follows the first.
-enum ParameterIndex { kScale, kBias, kParallelScale, kParallelBias, kLayerScale, kParameters };
+enum ParameterIndex {
+  kScale,
+  kBias,
+  kParallelScale,
+  kParallelBias,
+  kLayerScale,
+  kPreBias,
+  kParameters
+};
 
 struct Dropout {
   uint32_t threshold = 0;  // An element stays if its 16 random bits are at least this.
@@ -51,6 +59,7 @@ struct Common {
   }
 
   __host__ __device__ void clear_all_fusions() {
+    parameters[kPreBias] = {};
     dropouts[0] = {};
     seeds = {};
     pass = {};
@@ -97,13 +106,14 @@ struct BackwardArgs : Common {
     lean.clear_rare_fusions();
     lean.branches[0] = lean.dy[1] = lean.dbranches[1] = lean.dparameters[kLayerScale] = {};
     lean.dparameters[kParallelScale] = lean.dparameters[kParallelBias] = {};
+    lean.parameters[kPreBias] = {};
     return lean;
   }
 
   __host__ __device__ BackwardArgs bare(DType dtype) const {
     BackwardArgs bare = without_rare_fusions();
     bare.clear_all_fusions();
-    bare.dsum = bare.dresidual = {};
+    bare.dsum = bare.dresidual = bare.dparameters[kPreBias] = {};
     bare.splits = false;
     bare.x = {x.data, dtype};
     bare.dy[0].dtype = bare.dbranches[0].dtype = dtype;

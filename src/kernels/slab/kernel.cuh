@@ -2,8 +2,10 @@
 //
 // An Op supplies the arithmetic. It derives from a Variant, names its Args and Reducer, and holds
 // a thread's `partials`. Each thread builds one for each slab, and calls:
-//  - fusion, specialize_first, specialize_second: what is fused, and which fusions get own loops.
-//  - fetch, has_late, fetch_late, prefetch_to_l2: start copies of the inputs.
+//  - first_fusion, second_fusion: what each pass fuses.
+//  - specialize_first, specialize_second: which of those get own loops.
+//  - fetch, prefetch_to_l2: start copies for the first pass.
+//  - fetch_again, has_late, fetch_late: for the second, of what both read and of what only it does.
 //  - load_channel: the owner reads its channel's parameters.
 //  - begin, accumulate: the first pass.
 //  - set_totals, store_totals: the owner takes, and writes, the merged statistics.

@@ -80,11 +80,11 @@ bool lay_out_shared_memory(Plan& plan, const Problem& problem, const Device& dev
   const int depth = depth_for(problem.pack * problem.element_bytes);
   const int ring = std::min(depth, plan.tiles);
   plan.tile_bytes = problem.kept_bytes * plan.threads();
-  plan.late_tile_bytes = problem.late_bytes * plan.threads();
+  plan.side_tile_bytes = problem.side_bytes * plan.threads();
   const int table_entries = 32 * plan.bands * pack_channels;
   plan.fold_start = kTables * kTableRows * table_entries * sizeof(float);
-  plan.late_start = plan.fold_start + (plan.group > 1 ? table_entries * kPartialBytes : 0);
-  plan.pinned_start = plan.late_start + ring * plan.late_tile_bytes;
+  plan.side_start = plan.fold_start + (plan.group > 1 ? table_entries * kPartialBytes : 0);
+  plan.pinned_start = plan.side_start + ring * plan.side_tile_bytes;
 
   // The threads' partials take the ring's place between the passes.
   const int partials_bytes = plan.threads() * pack_channels * kPartialBytes;

@@ -54,7 +54,7 @@ struct Problem {
   int pack;           // Elements that a thread moves at once.
   int element_bytes;  // Of the narrowest activation-sized array.
   int kept_bytes;     // Shared memory a thread and tile, for the inputs that both passes read.
-  int late_bytes;     // The same for the inputs that only the second pass reads.
+  int side_bytes;     // The same for the inputs that only one pass reads.
   int written_bytes;  // Of output, a thread and tile.
   bool has_residual;
   int group = 1;  // Channels in each.
@@ -103,10 +103,10 @@ struct Plan : Choice {
   int pinned;  // The first tiles, which stay in shared memory until the second pass.
   int ahead;   // Tiles of the next round that start towards L2 while the team meets.
 
-  // Shared memory holds the tables, the groups' terms, the late inputs' ring, the pinned tiles, and
+  // Shared memory holds the tables, the groups' terms, the side inputs' ring, the pinned tiles, and
   // the others' ring.
-  int tile_bytes, late_tile_bytes;
-  int fold_start, late_start, pinned_start, ring_start, ring_last;
+  int tile_bytes, side_tile_bytes;
+  int fold_start, side_start, pinned_start, ring_start, ring_last;
   int shared_bytes;
 
   int pack_channels() const { return planar ? 1 : pack; }

@@ -60,7 +60,7 @@ double estimate(const Problem& problem, const Device& device, const Plan& plan) 
 
   const Shape& shape = problem.shape;
   const double packs = 1.0 * shape.samples * shape.outer * shape.channels * shape.inner / plan.pack;
-  const int applied = plan.stage == Stage::kReduce ? 0 : problem.late_bytes + problem.written_bytes;
+  const int applied = plan.stage == Stage::kReduce ? 0 : problem.side_bytes + problem.written_bytes;
   const double unpinned = is_fused ? 1 - static_cast<double>(plan.pinned) / plan.tiles : 0;
   const double reread = unpinned * packs * problem.kept_bytes;
   const double moved = packs * (problem.kept_bytes + applied) + kSecondRead * reread +

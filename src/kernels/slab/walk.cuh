@@ -103,7 +103,7 @@ class Passes {
     fetch_tile_ = plan_.pinned_start;
 #pragma unroll 4
     for (int t = 0; t < kDepth; ++t) {
-      fetch_forwards(op_.fusion(), t, t < plan_.pinned ? last_use() : later_use());
+      fetch_forwards(op_.first_fusion(), t, t < plan_.pinned ? last_use() : later_use());
     }
   }
 
@@ -115,7 +115,7 @@ class Passes {
 #pragma unroll 1
         for (; t < end; ++t) {
           await_copies<kDepth - 1>();
-          if (t < walk_.tiles) op_.accumulate(fusion, shared_ + tile, at.offset, t);
+          if (t < walk_.tiles) op_.accumulate(fusion, shared_ + tile, side_tile(t), at.offset, t);
           at.advance<Op::kPlanar>(plan_.next_tile);
           tile = after(tile);
           fetch_forwards(fusion, t + kDepth, policy);
@@ -125,12 +125,13 @@ class Passes {
 #pragma unroll 1
         for (; t < plan_.pinned - kDepth; ++t) {
           await_copies<kDepth - 1>();
-          if (walk_.tiles > 0) op_.accumulate(fusion, shared_ + tile, at.offset, t);
+          if (walk_.tiles > 0) op_.accumulate(fusion, shared_ + tile, side_tile(t), at.offset, t);
           at.advance<Op::kPlanar>(plan_.next_tile);
           fetch_tile_ = tile + kDepth * plan_.tile_bytes;
           tile += plan_.tile_bytes;
-          if (t + kDepth < walk_.tiles)
-            op_.fetch(fusion, shared_ + fetch_tile_, fetching_.offset, last_use());
+          if (t + kDepth < walk_.tiles) {
+            op_.fetch(fusion, shared_ + fetch_tile_, side_tile(t), fetching_.offset, last_use());
+          }
           commit_copies();
           fetching_.advance<Op::kPlanar>(plan_.next_tile);
         }
@@ -148,9 +149,9 @@ class Passes {
 
   __device__ void start_second() {
     fetching_ = end();
-    if (plan_.pinned == plan_.tiles && plan_.late_tile_bytes == 0) return;
+    if (plan_.pinned == plan_.tiles && !Op::has_late(op_.second_fusion())) return;
 #pragma unroll 4
-    for (int i = 1; i <= kDepth; ++i) fetch_backwards(op_.fusion(), plan_.tiles - i);
+    for (int i = 1; i <= kDepth; ++i) fetch_backwards(op_.second_fusion(), plan_.tiles - i);
   }
 
   __device__ void finish_second() {
@@ -160,7 +161,7 @@ class Passes {
       const auto apply = [&](SharedAddress tile) __attribute__((always_inline)) {
         const unsigned busy_lanes =
             Op::kPack == 4 && fusion.gate ? __ballot_sync(kWholeWarp, t < walk_.tiles) : 0;
-        if (t < walk_.tiles) op_.apply(fusion, tile, late_tile(t), at.offset, busy_lanes);
+        if (t < walk_.tiles) op_.apply(fusion, tile, side_tile(t), at.offset, busy_lanes);
         at.retreat<Op::kPlanar>(plan_.next_tile);
       };
       if (!kHasOwnLoops || Op::has_late(fusion)) {
@@ -177,7 +178,7 @@ class Passes {
       for (; t >= plan_.pinned; --t) {
         await_copies<kDepth - 1>();
         apply(ring_tile(t));
-        if (t >= first_to_fetch) op_.fetch(fusion, ring_tile(t), fetching_.offset, last_use());
+        if (t >= first_to_fetch) op_.fetch_again(fusion, ring_tile(t), fetching_.offset);
         commit_copies();
         fetching_.retreat<Op::kPlanar>(plan_.next_tile);
       }
@@ -194,7 +195,9 @@ class Passes {
   static constexpr bool kHasOwnLoops = Op::kPack * Op::kElementBytes == 16;
 
   __device__ void fetch_forwards(Fusion fusion, int t, CachePolicy policy) {
-    if (t < walk_.tiles) op_.fetch(fusion, shared_ + fetch_tile_, fetching_.offset, policy);
+    if (t < walk_.tiles) {
+      op_.fetch(fusion, shared_ + fetch_tile_, side_tile(t), fetching_.offset, policy);
+    }
     commit_copies();
     fetching_.advance<Op::kPlanar>(plan_.next_tile);
     fetch_tile_ = after(fetch_tile_);
@@ -202,11 +205,9 @@ class Passes {
 
   __device__ void fetch_backwards(Fusion fusion, int t) {
     if (t >= plan_.pinned && t < walk_.tiles) {
-      op_.fetch(fusion, ring_tile(t), fetching_.offset, last_use());
+      op_.fetch_again(fusion, ring_tile(t), fetching_.offset);
     }
-    if (t >= 0 && t < walk_.tiles) {
-      op_.fetch_late(fusion, late_tile(t), fetching_.offset, last_use());
-    }
+    if (t >= 0 && t < walk_.tiles) op_.fetch_late(fusion, side_tile(t), fetching_.offset);
     commit_copies();
     fetching_.retreat<Op::kPlanar>(plan_.next_tile);
   }
@@ -231,8 +232,8 @@ class Passes {
     return shared_ + plan_.ring_start + min(place, place & (kDepth - 1)) * plan_.tile_bytes;
   }
 
-  __device__ SharedAddress late_tile(int t) const {
-    return shared_ + plan_.late_start + (t & (kDepth - 1)) * plan_.late_tile_bytes;
+  __device__ SharedAddress side_tile(int t) const {
+    return shared_ + plan_.side_start + (t & (kDepth - 1)) * plan_.side_tile_bytes;
   }
 
   const Plan& plan_;
