@@ -24,19 +24,23 @@ def split(case: Case, backward: bool) -> Workload | None:
     return ours(case, backward, axis_name="devices") if case.norm == "batch" else None
 
 
-def ours(case: Case, backward: bool, axis_name: str | None = None) -> Workload:
+def ours(
+    case: Case, backward: bool, axis_name: str | None = None, implementation: Any = "cuda"
+) -> Workload:
+    fused: dict[str, Any] = {"activation": case.activation, "implementation": implementation}
+
     def batch(stats: Any, params: Any, x: jax.Array, residual: jax.Array | None = None) -> Any:
-        fused: dict[str, Any] = {"activation": case.activation, "implementation": "cuda"}
-        fused["axis_name"] = axis_name
-        layer = jax_norm.linen.BatchNorm(False, axis=case.axis, dtype=case.dtype, **fused)
+        layer = jax_norm.linen.BatchNorm(
+            case.inference, axis=case.axis, dtype=case.dtype, axis_name=axis_name, **fused
+        )
         variables = {"params": params, "batch_stats": stats}
         y, state = layer.apply(variables, x, residual=residual, mutable=["batch_stats"])
-        return (y,), state
+        return (y,), None if case.inference else state
 
     def row(key: jax.Array, params: Any, *arrays: jax.Array) -> Any:
         norm = getattr(jax_norm, "add_" * case.add + f"{case.norm}_norm")
         dropout = {"dropout_rate": DROPOUT_RATE, "dropout_key": key} if case.dropout else {}
-        outputs = norm(*arrays, **params, **dropout, implementation="cuda")
+        outputs = norm(*arrays, **params, **dropout, **fused)
         return outputs if case.add else (outputs,), None
 
     def group(_: Any, params: Any, x: jax.Array) -> Any:
@@ -44,8 +48,7 @@ def ours(case: Case, backward: bool, axis_name: str | None = None) -> Workload:
             "num_groups": case.groups,
             "feature_axis": case.axis - case.mapped,
         }
-        options |= {"activation": case.activation, "implementation": "cuda", **params}
-        norm: Any = functools.partial(jax_norm.group_norm, **options)
+        norm: Any = functools.partial(jax_norm.group_norm, **options, **fused, **params)
         return ((jax.vmap(norm) if case.mapped else norm)(x),), None
 
     layers: dict[str, Layer] = {"batch": batch, "group": group}
@@ -58,23 +61,25 @@ def ours(case: Case, backward: bool, axis_name: str | None = None) -> Workload:
 
 
 def flax(case: Case, backward: bool) -> Workload:
+    def activate(y: Any) -> Any:
+        return getattr(nn, case.activation)(y) if case.activation else y
+
     def batch(stats: Any, params: Any, x: jax.Array, residual: jax.Array | None = None) -> Any:
-        layer = nn.BatchNorm(False, axis=case.axis, dtype=case.dtype)
+        layer = nn.BatchNorm(case.inference, axis=case.axis, dtype=case.dtype)
         y, state = layer.apply({"params": params, "batch_stats": stats}, x, mutable=["batch_stats"])
         y = y if residual is None else y + residual
-        return (getattr(nn, case.activation)(y) if case.activation else y,), state
+        return (activate(y),), None if case.inference else state
 
     def row(key: jax.Array, params: Any, x: Any, residual: jax.Array | None = None) -> Any:
         x = nn.Dropout(DROPOUT_RATE, deterministic=not case.dropout).apply({}, x, rng=key)
         x = x if residual is None else x + residual
         layer = (nn.LayerNorm if case.norm == "layer" else nn.RMSNorm)(1e-5, dtype=case.dtype)
-        return (layer.apply({"params": params}, x), x)[: case.outputs], None
+        return (activate(layer.apply({"params": params}, x)), x)[: case.outputs], None
 
     def group(_: Any, params: Any, x: jax.Array) -> Any:
         # Flax's layer takes only channels-last.
         layer = nn.GroupNorm(case.groups, epsilon=1e-5, dtype=case.dtype)
-        y: Any = layer.apply({"params": params}, jnp.moveaxis(x, case.axis, -1))
-        y = getattr(nn, case.activation)(y) if case.activation else y
+        y = activate(layer.apply({"params": params}, jnp.moveaxis(x, case.axis, -1)))
         return (jnp.moveaxis(y, -1, case.axis),), None
 
     layers: dict[str, Layer] = {"batch": batch, "group": group}
@@ -82,8 +87,10 @@ def flax(case: Case, backward: bool) -> Workload:
 
 
 def copy(nbytes: int) -> Workload:
-    sets = [[jax.random.bits(jax.random.key(seed), (nbytes // 4,))] for seed in range(2)]
-    return Workload(jax.jit(jnp.invert), sets, jax.block_until_ready)
+    def draw(seed: int) -> list[jax.Array]:
+        return [jax.random.bits(jax.random.key(seed), (nbytes // 4,))]
+
+    return Workload(jax.jit(jnp.invert), draw, 2, jax.block_until_ready)
 
 
 def _workload(case: Case, layer: Layer, backward: bool) -> Workload:
@@ -106,11 +113,12 @@ def _workload(case: Case, layer: Layer, backward: bool) -> Workload:
         return outputs, state, gradients[:2] if case.passes == (4, 8) else gradients
 
     count = 1 + case.add + backward * case.outputs
-    sets = [
-        [state, params, *(_normal(index * count + i, case) for i in range(count))]
-        for index in range(count_sets(count * case.nbytes))
-    ]
-    return Workload(jax.jit(both if backward else layer), sets, jax.block_until_ready)
+
+    def draw(index: int) -> list[Any]:
+        return [state, params, *(_normal(index * count + i, case) for i in range(count))]
+
+    sets = count_sets(count * case.nbytes)
+    return Workload(jax.jit(both if backward else layer), draw, sets, jax.block_until_ready)
 
 
 def _normal(seed: int, case: Case) -> jax.Array:

@@ -1,6 +1,8 @@
 """Times one SGD step of whole models, with Flax's norms, with ours, and through `accelerate`."""
 
 import argparse
+import concurrent.futures
+import itertools
 import math
 import statistics
 import time
@@ -17,6 +19,8 @@ from benchmarks import timing
 from benchmarks.decoder import Decoder
 from benchmarks.resnet import ResNet50
 from benchmarks.transformer import WIDTH, Transformer
+
+STOCK, BY_HAND, ACCELERATED = "Flax under XLA", "fused by hand", "accelerate"
 
 # Each model, and the shape of its input.
 MODELS: dict[str, tuple[Callable[[bool], nn.Module], tuple[int, ...]]] = {
@@ -67,7 +71,6 @@ class Trainer:
         self.batch = inputs, labels
         self.variables = draw_variables(model, inputs)
         self.step = jax.jit(step, donate_argnums=0).lower(self.variables, *self.batch).compile()
-        self.first_loss = self.train(1)
         self.milliseconds: list[float] = []
 
     def train(self, steps: int) -> float:
@@ -81,30 +84,30 @@ class Trainer:
         self.train(steps)
         self.milliseconds.append((time.perf_counter() - start) * 1e3 / steps)
 
-    def report(self, name: str, baseline: float) -> None:
+    def report(self, name: str, baseline: float, first_loss: float) -> None:
         memory = self.step.memory_analysis()
         assert memory is not None
         print(
             f"| {name} | {statistics.median(self.milliseconds):.2f} "
             f"| {min(self.milliseconds):.2f} to {max(self.milliseconds):.2f} "
             f"| {baseline / statistics.median(self.milliseconds):.3f} "
-            f"| {memory.temp_size_in_bytes / 2**30:.3f} | {self.first_loss:.3f} |"
+            f"| {memory.temp_size_in_bytes / 2**30:.3f} | {first_loss:.3f} |"
         )
 
 
-def compare(name: str, batch: int | None, profile: bool) -> None:
+def prepare(name: str, batch: int | None, label: str) -> Trainer:
     model, (usual_batch, *shape) = MODELS[name]
     rng = np.random.default_rng(0)
     inputs = jnp.asarray(rng.normal(size=(batch or usual_batch, *shape)).astype(jnp.bfloat16))
     labels = jnp.asarray(rng.integers(1000, size=len(inputs)))
-    trainers = {
-        "Flax under XLA": Trainer(model(False), inputs, labels),
-        "fused by hand": Trainer(model(True), inputs, labels),
-        "accelerate": Trainer(model(False), inputs, labels, accelerated=True),
-    }
+    return Trainer(model(label == BY_HAND), inputs, labels, accelerated=label == ACCELERATED)
+
+
+def compare(name: str, trainers: dict[str, Trainer], profile: bool) -> None:
     stock, by_hand, ours = trainers.values()
     if any('target="jax_norm_' not in (t.step.as_text() or "") for t in (by_hand, ours)):
         raise SystemExit("jax_norm's kernels are not in the compiled step.")
+    first_losses = {label: trainer.train(1) for label, trainer in trainers.items()}
     for _ in range(5):  # In turns, so that a drift in clocks touches all.
         for trainer in trainers.values():
             trainer.time()
@@ -112,7 +115,7 @@ def compare(name: str, batch: int | None, profile: bool) -> None:
     print(f"\n| {name} | ms a step | range | speedup | scratch GiB | first loss |")
     print("| --- " * 6 + "|")
     for label, trainer in trainers.items():
-        trainer.report(label, statistics.median(stock.milliseconds))
+        trainer.report(label, statistics.median(stock.milliseconds), first_losses[label])
     if profile:
         for kernel, microseconds in timing.totals_by_name(timing.record(lambda: ours.train(1)))[
             :30
@@ -127,8 +130,18 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true", help="also list the slowest kernels")
     arguments = parser.parse_args()
     timing.require_gpu()
-    for name in arguments.only:
-        compare(name, arguments.batch, arguments.profile)
+    trainers: dict[str, dict[str, Trainer]] = {name: {} for name in arguments.only}
+    # The stock models compile first, so that the others reuse the algorithms that XLA picked.
+    for labels in ([STOCK], [BY_HAND, ACCELERATED]):
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            keys = itertools.product(trainers, labels)
+            jobs = {
+                (n, label): pool.submit(prepare, n, arguments.batch, label) for n, label in keys
+            }
+        for (name, label), job in jobs.items():
+            trainers[name][label] = job.result()
+    for name, of_model in trainers.items():
+        compare(name, of_model, arguments.profile)
 
 
 if __name__ == "__main__":

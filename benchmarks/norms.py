@@ -2,14 +2,17 @@
 
 import argparse
 import collections
+import functools
 import importlib
 import importlib.util
+import itertools
 import os
 import statistics
 from collections.abc import Callable
 
 from benchmarks import jax_peers, timing
 from benchmarks.cases import AWKWARD, SUITE, Case
+from benchmarks.timing import print_row
 
 Peer = Callable[[Case, bool], timing.Workload | None]
 
@@ -29,14 +32,18 @@ def find_peers(with_torch: bool) -> dict[str, Peer]:
     return peers
 
 
+def precompiled(peers: dict[str, Peer], cases: list[Case]) -> dict[str, Peer]:
+    """The same peers, with those in JAX compiled for these cases."""
+    ready = {n: functools.cache(p) for n, p in peers.items() if p.__module__ == jax_peers.__name__}
+    workloads = itertools.product(ready.values(), cases, (False, True))
+    timing.compile_together([w for peer, *key in workloads if (w := peer(*key))])
+    return peers | ready
+
+
 def measure(peer: Peer, case: Case) -> list[float]:
     """Forward, and with backward. Nothing, if the peer lacks this case."""
     workloads = (peer(case, backward) for backward in (False, True))
     return [timing.kernel_time(workload) for workload in workloads if workload]
-
-
-def print_row(*cells: object) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
 def main() -> None:
@@ -52,7 +59,7 @@ def main() -> None:
 
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs room too.
     timing.require_gpu()
-    peers = find_peers(not arguments.no_torch)
+    peers = precompiled(find_peers(not arguments.no_torch), cases)
     bytes_a_microsecond = 2 * 2**30 / timing.kernel_time(jax_peers.copy(2**30))
     print(
         f"Copy rate {bytes_a_microsecond / 1e6:.2f} TB/s. Microseconds, forward / with backward.\n"

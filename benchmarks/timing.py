@@ -1,6 +1,7 @@
 """GPU time from CUPTI, for JAX and PyTorch alike."""
 
 import collections
+import concurrent.futures
 import dataclasses
 import math
 import pathlib
@@ -12,25 +13,41 @@ from typing import Any
 import jax
 
 ROTATED_BYTES = 400e6  # Eight times an H100's L2, so that no input starts there.
+MAX_SETS = 200  # Inputs under 2 MB rotate through less, and may start there.
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """`run(*inputs)` enqueues the work, and `wait(its result)` returns when that is done."""
+    """`run(*draw(index))` enqueues the work, and `wait(its result)` returns when that is done."""
 
     run: Callable[..., Any]
-    input_sets: Sequence[Sequence[Any]]
+    draw: Callable[[int], Sequence[Any]]
+    sets: int  # Of inputs to rotate through.
     wait: Callable[[Any], Any]
 
 
 def count_sets(bytes_a_set: int) -> int:
-    return max(2, math.ceil(ROTATED_BYTES / bytes_a_set))
+    return min(max(2, math.ceil(ROTATED_BYTES / bytes_a_set)), MAX_SETS)
 
 
 def require_gpu() -> None:
     if jax.default_backend() != "gpu":
         raise SystemExit("This benchmark needs an NVIDIA GPU, and JAX with CUDA support.")
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}", flush=True)
+
+
+def print_row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def compile_together(workloads: Sequence[Workload]) -> None:
+    """Runs JAX workloads once, side by side: compiling takes far longer than timing."""
+
+    def run(workload: Workload) -> None:
+        workload.wait(workload.run(*workload.draw(0)))
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        list(pool.map(run, workloads))
 
 
 def record(action: Callable[[], Any]) -> list[tuple[str, float]]:
@@ -60,7 +77,7 @@ def record(action: Callable[[], Any]) -> list[tuple[str, float]]:
 
 def kernel_time(workload: Workload, at_least: int = 20) -> float:
     """Microseconds of GPU work in a call: the median of calls that rotate through the inputs."""
-    sets = workload.input_sets
+    sets = [workload.draw(index) for index in range(workload.sets)]
     calls = len(sets) * math.ceil(at_least / len(sets))
 
     def rotate(count: int) -> None:

@@ -76,10 +76,10 @@ def _workload(case: Case, layer: Layer, backward: bool) -> Workload:
         return torch.autograd.grad(layer(*inputs), [a for a in inputs if a is not None], given)
 
     params = [parameter(0.5), None if case.norm == "rms" else parameter(-0.5)]
-    sets = [
-        [[normal().detach() for _ in range(case.outputs)] for _ in range(backward)]
-        + params
-        + [normal() for _ in range(1 + case.add)]
-        for _ in range(count_sets((1 + case.add + backward * case.outputs) * case.nbytes))
-    ]
-    return Workload(both if backward else layer, sets, lambda _: torch.cuda.synchronize())
+
+    def draw(_: int) -> list[Any]:
+        given = [[normal().detach() for _ in range(case.outputs)] for _ in range(backward)]
+        return given + params + [normal() for _ in range(1 + case.add)]
+
+    sets = count_sets((1 + case.add + backward * case.outputs) * case.nbytes)
+    return Workload(both if backward else layer, draw, sets, lambda _: torch.cuda.synchronize())
