@@ -13,7 +13,7 @@ from jax.core import ShapedArray
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
-from jax_norm._core import lowering, varying
+from jax_norm._core import debugging, lowering, varying
 from jax_norm._core.kernel import Arrays, Call, Kernel, Names, Options, run_reference
 
 _by_target: dict[str, "Primitive"] = {}
@@ -85,8 +85,9 @@ class Primitive:
         return dict(zip(call.results, results, strict=True))
 
     def _evaluate(self, *arrays: jax.Array, call: Call) -> list[jax.Array]:
+        run = functools.partial(self._jitted, *arrays, call=call)
         with jax.disable_jit(False):
-            return self._jitted(*arrays, call=call)
+            return debugging.checked(run, self._kernel.target, call.results, arrays[0].shape)
 
     def _result_types(self, x: ShapedArray, *_: ShapedArray, call: Call) -> list[ShapedArray]:
         return [self._kernel.describe(name, x, call.options) for name in call.results]

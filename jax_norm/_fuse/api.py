@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from jax_norm._core import marker
+from jax_norm._core import debugging, marker
 from jax_norm._fuse.graph import inner_jaxprs
 from jax_norm._fuse.report import Report, describe
 from jax_norm._fuse.rewrite import rewrite
@@ -28,6 +28,7 @@ def fuse(fn: Callable[P, R]) -> Callable[P, R]:
 
     `fn` must be pure, as for `jax.jit`, and is traced at each call: put `jit` and `grad` around
     the result. Arguments of any kind pass through, and so do results that are not arrays.
+    Under `jax_debug_nans` or `jax_debug_infs` nothing is fused, so that errors point into `fn`.
     """
     return fuse_switched(fn, None)
 
@@ -39,6 +40,9 @@ def fuse_switched(fn: Callable[P, R], framework: str | None) -> Callable[P, R]:
 
     @functools.wraps(fn, updated=())
     def fused(*args: P.args, **kwargs: P.kwargs) -> R:
+        if debugging.wanted_checks():  # Replaying a jaxpr would switch them off.
+            with _marking(framework):
+                return fn(*args, **kwargs)
         closed, rebuild = _trace(lambda: fn(*args, **kwargs), framework)
         if framework and not any(_norms(closed.jaxpr)):
             warn_of_nothing(framework)
@@ -97,8 +101,12 @@ def _trace(run: Callable[..., Any], framework: str | None, *args: Any) -> tuple[
         (tree, leaves), rest = found, iter(arrays)
         return tree.unflatten([next(rest) if leaf is None else leaf for leaf in leaves])
 
-    with marker.tracers(marker.tracers.value | {framework}):
+    with _marking(framework):
         return jax.make_jaxpr(arrays_of)(*args), rebuild
+
+
+def _marking(framework: str | None) -> Any:
+    return marker.tracers(marker.tracers.value | {framework})
 
 
 def _norms(jaxpr: Any) -> Iterator[JaxprEqn]:

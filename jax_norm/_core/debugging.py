@@ -1,0 +1,34 @@
+"""`jax_debug_nans` and `jax_debug_infs` for a kernel."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from jax_norm._core.kernel import Names
+
+_NORMS = {"batch": "batch norm", "group": "group or instance norm", "row": "layer or RMS norm"}
+
+
+def wanted_checks() -> dict[str, Callable[[jax.Array], jax.Array]]:
+    tests = {"nan": jnp.isnan, "inf": jnp.isinf}
+    return {kind: test for kind, test in tests.items() if getattr(jax.config, f"jax_debug_{kind}s")}
+
+
+def checked(
+    run: Callable[[], list[jax.Array]], target: str, names: Names, shape: tuple[int, ...]
+) -> list[jax.Array]:
+    """Runs a jitted kernel. JAX's own check would rerun it without jit, which leads back here."""
+    tests = wanted_checks()
+    if not tests:
+        return run()
+    with jax.debug_nans(False), jax.debug_infs(False):
+        results = run()
+    for kind, test in tests.items():
+        if found := [name for name, array in zip(names, results, strict=True) if test(array).any()]:
+            direction = "backward" if "backward" in target else "forward"
+            raise FloatingPointError(
+                f"invalid value ({kind}) encountered in the {direction} pass of jax_norm's "
+                f"{_NORMS[target.split('_')[2]]}, in {', '.join(found)} (x as {shape})"
+            )
+    return results
