@@ -57,10 +57,9 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   src/kernels/row_norm/backward.cu
   src/kernels/row_norm/describe.cc
   src/kernels/row_norm/forward.cu
-  src/kernels/slab/flatten.cc
+  src/kernels/slab/packing.cc
   src/kernels/slab/plan.cc
-  src/kernels/slab/planner.cc
-  src/kernels/slab/pool.cu)
+  src/kernels/slab/planner.cc)
 target_include_directories(_native PRIVATE src)
 target_include_directories(_native SYSTEM PRIVATE
   "${jaxlib_directory}/include" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})

@@ -24,13 +24,12 @@ class Case:
     out_dtype: type | None = None
     frozen: bool = False
     epsilon: float = 1e-5
-    twin: bool = False  # y has two uses, under `fuse`.
 
     def __str__(self):
         words = ["x".join(map(str, self.shape)), f"axes{','.join(map(str, self.axes))}"]
         words += [np.dtype(d).name for d in (self.dtype, self.out_dtype) if d]
         words += ["add"] * self.residual + [self.activation or "linear"] + ["frozen"] * self.frozen
-        return "-".join(words + ["twin"] * self.twin)
+        return "-".join(words)
 
     @property
     def reduced(self):
@@ -69,12 +68,9 @@ class Case:
             if self.frozen:
                 return {"y": jax_norm.batch_norm_inference(**inputs, **options)}
             y, moments = jax_norm.batch_norm(**inputs, **options)
-            if self.twin:  # Each half of a checkerboard, so that the gradients' sum is exact.
-                is_odd = jnp.indices(y.shape).sum(0) % 2 == 1
-                y = jnp.where(is_odd, y, 0) + jnp.where(is_odd, 0, y)
             return {"y": y, "mean": moments.mean, "var": moments.var}
 
-        return jax_norm.fuse(run) if self.twin else run
+        return run
 
     def formula(self):
         """The same in plain JAX, for transforms."""
@@ -181,10 +177,10 @@ def random_case(seed, max_elements=40_000):
         return options[rng.integers(len(options))]
 
     channels = pick(1, 3, 4, 8, 12, 24, 37, 64, 72, 200, 520)
-    inner = pick((), (), (), (2,), (7, 7), (12,), (8, 8), (1000,))
+    inner = pick((), (), (), (2,), (5,), (7, 7), (12,), (19, 19), (8, 8), (1000,))
     room = max(4, max_elements // (channels * int(np.prod(inner))))
     dtype, out_dtype = pick(*[(d, None) for d in (f32, bf16, f16)] * 2, (bf16, f32), (f32, f16))
-    case = Case(
+    return Case(
         (int(rng.integers(max(4, room // 8), room + 1)), channels, *inner),
         axes=(1,),
         dtype=dtype,
@@ -195,7 +191,6 @@ def random_case(seed, max_elements=40_000):
         parameter_dtype=pick(f32, dtype),
         frozen=pick(False, False, False, True),
     )
-    return dataclasses.replace(case, twin=case.residual and pick(False, True))
 
 
 def lower_for_cuda(function, *args):

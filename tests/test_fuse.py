@@ -93,17 +93,27 @@ def projections(x, r, s):
     return [y.astype(bf16) * k for k in (1, 2, 3)]
 
 
-def two_blocks(x, r, s):
-    y = relu(batch(x, s) + r)
-    return relu(batch(jnp.sin(y), s) + y)
+def projected(x, r, s, **options):
+    y, moments = jax_norm.batch_norm(x, s, s / 3, **options)
+    shortcut, others = jax_norm.batch_norm(r, 1 - s, s * s, **options)
+    running = 0.9 * others.mean
+    return relu(y + shortcut), moments.var, running, others.var
 
 
 TAKEN = {
-    "two blocks": (two_blocks, ["add relu gradient sum", "add relu"]),
-    "two blocks, fused twice": (fuse(two_blocks), ["add relu gradient sum", "add relu"]),
-    "vmap of two blocks": (
-        jax.vmap(two_blocks, (0, 0, None)),
-        ["add relu gradient sum", "add relu"],
+    "shortcut": (projected, ["add relu shortcut's norm", ""]),
+    "shortcut, fused twice": (fuse(projected), ["add relu shortcut's norm", ""]),
+    "shortcut with no parameters": (
+        lambda x, r, s: relu(jax_norm.batch_norm(r)[0] + batch(x, s)),
+        ["add relu shortcut's norm", ""],
+    ),
+    "shortcut with another epsilon": (
+        lambda x, r, s: relu(batch(x, s) + batch(r, s, epsilon=1)),
+        ["add relu", ""],
+    ),
+    "shortcut with another use": (
+        lambda x, r, s: (relu(batch(x, s) + (y := batch(r, s))), y),
+        ["add relu", ""],
     ),
     "bias": (lambda x, r, s: layer(r + (x + s), s), ["add bias"]),
     "bias first": (lambda x, r, s: layer((s.reshape(1, 1, 8) + x) + r, s), ["add bias"]),
@@ -121,7 +131,6 @@ TAKEN = {
     "add": (lambda x, r, s: relu(r + batch(x, s)), ["add relu"]),
     "inference": (lambda x, r, s: silu(frozen(x, s) + r), ["add silu"]),
     "statistics": (with_statistics_between, ["add relu"]),
-    "shortcut": (lambda x, r, s: relu(batch(x, s) + batch(r, s)), ["add relu", ""]),
     "stream": (stream, ["add"]),
     "rms": (lambda x, r, s: silu(jax_norm.rms_norm(x + r, s)), ["add silu"]),
     "two on one sum": (lambda x, r, s: (layer(t := x + r, s), layer(t, -s)), ["add", ""]),
@@ -212,8 +221,6 @@ def test_it_looks_inside(function):
         (block, lambda f: jax.vmap(f, (1, 1, None))),
         (block, lambda f: lambda x, r, s: jax.vmap(f, (None, None, 0))(x, r, jnp.stack([s, -s]))),
         (block, jax.checkpoint),
-        (two_blocks, jax.checkpoint),
-        (two_blocks, lambda f: lambda x, r, s: jax.jvp(f, (x, r, s), (r, x, s))),
         (block, lambda f: lambda x, r, s: jax.jvp(f, (x, r, s), (r, x, s))),
         (synced, lambda f: jax.vmap(f, (0, 0, None), axis_name="i")),
         (synced, lambda f: lambda x, r, s: jax.vmap(f, axis_name="i")(x, r, r[:, 0])),
@@ -223,8 +230,6 @@ def test_it_looks_inside(function):
         "vmap",
         "vmap-scale",
         "remat",
-        "twin-remat",
-        "twin-jvp",
         "jvp",
         "vmap-axis",
         "vmap-axis-scale",
@@ -251,11 +256,30 @@ def test_the_program_is_the_hand_fused_one():
         assert custom_calls(wrap(fuse(block)), X, R, S) == custom_calls(wrap(by_hand), X, R, S)
 
 
-@pytest.mark.parametrize("wanted", [0, (0, 1, 2)])
-def test_the_backward_kernel_adds_a_blocks_two_gradients(wanted):
-    gradient = jax.grad(lambda *args: fuse(two_blocks)(*args).sum(), wanted)
-    *_, second, first = custom_calls(gradient, X, R, S)
-    assert "dtwin" in first[1] and "dresidual" in first[2] and "dtwin" not in second[1]
+def test_a_shortcuts_output_and_gradient_stay_on_chip():
+    gradient = jax.grad(lambda *args: fuse(projected)(*args)[0].sum(), (0, 1, 2))
+    calls = custom_calls(gradient, X, R, S)
+    assert [name for name, _, _ in calls] == ["stats", "forward", "backward", "backward"]
+    assert all(
+        "gate" in operands and "dresidual" not in results for _, operands, results in calls[2:]
+    )
+
+
+@pytest.mark.parametrize(
+    ("axis_name", "wrap"),
+    [
+        (None, jax.checkpoint),
+        (None, lambda f: lambda x, r, s: jax.jvp(f, (x, r, s), (r, x, s))),
+        (None, lambda f: jax.vmap(f, (1, 1, None))),
+        (None, lambda f: lambda x, r, s: f(x, jax.lax.stop_gradient(r), s)[::3]),
+        ("i", lambda f: jax.vmap(f, (0, 0, None), axis_name="i")),
+        ("i", lambda f: lambda x, r, s: jax.vmap(f, axis_name="i")(x, r, r[:, 0])),
+        ("i", lambda f: sharded(lambda *args: f(*args)[0])),
+    ],
+    ids=["remat", "jvp", "vmap", "partly", "vmap-axis", "vmap-axis-scale", "shard_map"],
+)
+def test_a_shortcut_composes(axis_name, wrap):
+    assert_same(lambda *args: projected(*args, axis_name=axis_name), X, R, S, wrap=wrap)
 
 
 def test_arguments_and_results_of_any_kind():
@@ -318,7 +342,7 @@ def random_block(seed):
         *[lambda a, b, s: relu(a), lambda a, b, s: silu(a)] * 2,
         lambda a, b, s: a + s,
         lambda a, b, s: layer(b + (a + s), s),
-        block,
+        lambda a, b, s: relu(batch(a, s) + batch(b, -s)),
         lambda a, b, s: jnp.maximum(a, 0),
         lambda a, b, s: a * jax.nn.sigmoid(a),
         lambda a, b, s: jax.jit(block)(a, b, s),

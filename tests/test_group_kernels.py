@@ -43,15 +43,17 @@ def test_ragged_edges(case):
 @pytest.mark.parametrize(
     "case",
     [
-        GroupCase((3, 32_000, 21), groups=3, dtype=bf16, arrays=UNET, activation="silu"),
-        GroupCase((2, 400_000, 3), arrays=UNET, per_sample=UNET),
-        GroupCase((2, 1200, 902), groups=2, dtype=bf16, arrays=UNET),
+        GroupCase((3, 8000, 21), groups=3, dtype=bf16, arrays=UNET, activation="silu"),
+        GroupCase((2, 100_000, 3), arrays=UNET, per_sample=UNET),
+        GroupCase((150, 1000, 3), dtype=bf16),
+        GroupCase((2, 400, 902), groups=2, dtype=bf16, arrays=UNET),
+        GroupCase((2, 1000, 130), groups=13, arrays=UNET),
     ],
     ids=str,
 )
-def test_flattened_arrays(case):
+def test_rows_taken_together(case):
     shape = _native.Shape(*case.shape, 1)
-    assert _native.workspace_bytes(shape, 1) > _native.SLAB_WORKSPACE_BYTES
+    assert _native.choose_packing(shape, np.dtype(case.dtype).itemsize, True).copies > 1
     check(case, "cuda")
 
 

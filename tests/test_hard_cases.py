@@ -15,7 +15,9 @@ def normal(shape):
     return np.random.default_rng(5).standard_normal(shape, f32)
 
 
-@pytest.mark.parametrize("shape", [(64, 32), (50_000, 32), (16, 4, 4096)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(64, 32), (50_000, 32), (16, 4, 4096), (64, 4, 49), (80_000, 3)], ids=str
+)
 def test_large_mean(implementation, shape):
     case = Case(shape, axes=(1,))
     inputs = case.draw() | {"x": 1000 + 0.01 * normal(shape)}
@@ -27,9 +29,10 @@ def test_large_mean(implementation, shape):
 
 
 @layouts
+@pytest.mark.parametrize("width", [15, 16])
 @pytest.mark.parametrize("rows", [4, 3000])
-def test_outlier_first(implementation, rows, axis):
-    case = Case((rows, 16, 16), axes=(axis,))
+def test_outlier_first(implementation, rows, width, axis):
+    case = Case((rows, 16, width), axes=(axis,))
     inputs = case.draw() | {"x": normal(case.shape)}
     inputs["x"][0, 0, 0] = 1e4
     outputs, _ = check(case, implementation, inputs)
@@ -58,8 +61,9 @@ def test_squares_beyond_float16(implementation):
 @layouts
 @pytest.mark.parametrize("residual", [False, True], ids=["", "add"])
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
-def test_nan_stays_in_its_channel(implementation, poison, residual, axis):
-    case = Case((40, 16, 16), (axis,), activation="relu", residual=residual)
+@pytest.mark.parametrize("shape", [(40, 16, 16), (4000, 16, 5)], ids=str)
+def test_nan_stays_in_its_channel(implementation, shape, poison, residual, axis):
+    case = Case(shape, (axis,), activation="relu", residual=residual)
     inputs = case.draw()
     outputs, given, gradients = case.expect(inputs)
     inputs["x"][7, 3, 3] = poison

@@ -1,11 +1,17 @@
 """What only a GPU can show: every kind of plan, repeatability, and the handlers' checks."""
 
+import contextlib
+import dataclasses
+import functools
+
 import jax
 import numpy as np
 import pytest
 from devices import GRAPHS, compiled_step, pretending, repeated
-from oracle import Case, assert_close, bf16, check, f32, random_case
+from oracle import Case, assert_close, bf16, check, f32, pull_back, random_case
+from row_oracle import in_float64
 
+import jax_norm
 from jax_norm import _native
 
 pytestmark = pytest.mark.gpu
@@ -35,9 +41,9 @@ def test_random_large_cases(seed):
         Case((2001, 24), dtype=bf16, out_dtype=f32, activation="silu", residual=True, frozen=True),
         Case((3001, 36), dtype=bf16, activation="relu", residual=True),
         Case((5, 1001), dtype=bf16, parameter_dtype=bf16),
-        Case((3001, 200), dtype=bf16, activation="relu", residual=True, twin=True),
-        Case((21, 13, 49), (1,), bf16, "relu", True, twin=True),
-        Case((42_000, 37), dtype=bf16, activation="relu", residual=True, twin=True),
+        Case((21, 13, 49), (1,), bf16, "relu", True),
+        Case((3, 5, 2001), (1,), activation="relu", residual=True),
+        Case((8000, 37), dtype=bf16, activation="relu", residual=True),
     ],
     ids=str,
 )
@@ -46,28 +52,60 @@ def test_ragged_edges(case):
         check(case, "cuda")
 
 
+@pytest.mark.parametrize("device_size", [None, (3, 99)], ids=str)
 @pytest.mark.parametrize(
     "case",
     [
-        Case((8000, 267), dtype=bf16, activation="relu", residual=True, twin=True),
-        Case((8004, 267), dtype=bf16, activation="silu", residual=True, parameter_dtype=bf16),
-        Case((700_000, 3), activation="relu"),
-        Case((40_002, 58), activation="relu", residual=True, frozen=True),
-        Case((64, 512, 7, 7), (1,), bf16, "relu", True),
-        Case((64, 91, 19, 19), (1,), out_dtype=bf16),
+        Case((2000, 267), dtype=bf16, activation="relu", residual=True),
+        Case((2004, 267), dtype=bf16, activation="silu", residual=True, parameter_dtype=bf16),
+        Case((200_000, 3), activation="relu"),
+        Case((10_002, 58), activation="relu", residual=True, frozen=True),
+        Case((40_000, 36), dtype=bf16, activation="relu", residual=True),
+        Case((96, 2051), dtype=bf16),
     ],
     ids=str,
 )
-def test_flattened_arrays(case):
-    channels = case.shape[1]
-    shape = _native.Shape(1, case.shape[0], channels, int(np.prod(case.shape[2:])))
-    assert _native.workspace_bytes(shape, 1) > _native.SLAB_WORKSPACE_BYTES
-    check(case, "cuda")
+def test_rows_taken_together(case, device_size):
+    shape = _native.Shape(1, *case.shape, 1)
+    assert _native.choose_packing(shape, np.dtype(case.dtype).itemsize, True).copies > 1
+    with pretending(*device_size) if device_size else contextlib.nullcontext():
+        check(case, "cuda")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case((3001, 200), dtype=bf16, activation="relu", residual=True),
+        Case((8000, 37), activation="relu", residual=True),
+        Case((9, 12, 7, 7), (1,), bf16, "relu", True),
+    ],
+    ids=str,
+)
+def test_a_shortcut_with_a_norm_of_its_own(case):
+    bare = dataclasses.replace(case, activation=None, residual=False)
+    inputs = {"main": bare.draw(0), "shortcut": bare.draw(1)}
+
+    def block(norm, inputs):
+        main, shortcut = norm(inputs["main"]), norm(inputs["shortcut"])
+        total = main.pop("y") + shortcut.pop("y")
+        return {"y": jax.nn.relu(total), "main": main, "shortcut": shortcut}
+
+    fused = jax_norm.fuse(functools.partial(block, bare.function("cuda")))
+    assert "shortcut's norm" in jax_norm.explain(fused, inputs).rows[0].fused
+    with in_float64():
+        wide = jax.tree.map(np.float64, inputs)
+        formula = functools.partial(block, bare.function("xla"))
+        # Near 0, where rounding decides the signs, the gradient that is given is 0 too.
+        given = jax.tree.map(np.asarray, formula(wide))
+        given["y"] = np.where(given["y"] < 1e-3, 0, np.sin(given["y"])).astype(case.dtype)
+        given = jax.tree.map(lambda a: a.astype(f32) if a.ndim == 1 else a, given)
+        expected = jax.device_get(pull_back(formula, wide, jax.tree.map(np.float64, given)))
+    assert_close(compiled_step(fused, inputs, given)(), expected, 3e-5)
 
 
 @pytest.mark.parametrize("compiler_options", [None, GRAPHS], ids=["streams", "graphs"])
 def test_a_refused_cooperative_launch_takes_the_split_stages(compiler_options):
-    case = Case((2_000_000, 4), activation="relu", residual=True, twin=True)
+    case = Case((2_000_000, 4), activation="relu", residual=True)
     inputs = case.draw()
     outputs, given, gradients = case.expect(inputs)
     run = compiled_step(case.function("cuda"), inputs, given, compiler_options)

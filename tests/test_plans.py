@@ -13,13 +13,14 @@ Stage = _native.Stage
 
 
 def plan_for(shape, device="H100", stage=Stage.FUSED, size=2, kept=1, late=0, group=1):
-    """Returns the pack too. `kept` and `late` count input arrays."""
-    pack = _native.choose_pack(_native.Shape(*shape), size, aligned=True)
-    slot = max(4, pack * size)
+    """Returns the packing too. `kept` and `late` count input arrays."""
+    packing = _native.choose_packing(_native.Shape(*shape), size, aligned=True)
+    slot = max(4, packing.pack * size)
+    moved = kept * slot, late * slot, packing.pack * size
     problem = _native.Problem(
-        _native.Shape(*shape), pack, size, kept * slot, late * slot, pack * size, late > 0, group
+        packing.shape, packing.pack, size, *moved, late > 0, group, packing.copies
     )
-    return _native.make_plan(problem, _native.Device(*DEVICES[device]), stage), pack
+    return _native.make_plan(problem, _native.Device(*DEVICES[device]), stage), packing
 
 
 def random_shape(rng):
@@ -39,19 +40,27 @@ def test_plans_cover_the_array_and_fit_the_device(device, stage):
     for _ in range(200):
         samples, outer, channels, inner = shape = random_shape(rng)
         kept, late = [(1, 0), (1, 1), (2, 0), (3, 0)][rng.integers(4)]
-        plan, pack = plan_for(shape, device, stage, int(rng.choice([2, 4])), kept, late)
+        plan, packing = plan_for(shape, device, stage, int(rng.choice([2, 4])), kept, late)
+        pack, copies = packing.pack, packing.copies
+        if plan is None:  # The split stages then serve.
+            assert copies > 1 and stage == Stage.FUSED, shape
+            continue
+        assert outer % copies == 0 and (copies == 1 or plan.rounds == 1), shape
+        outer, channels, posts = outer // copies, channels * copies, plan.team > 1 or copies > 1
 
         slabs = samples * math.ceil(channels / plan.slab_channels)
         assert plan.teams * (plan.rounds - 1) < slabs <= plan.teams * plan.rounds, shape
         rows = plan.team * plan.warps * (32 // plan.lanes)
-        positions = outer * inner // pack if inner > 1 else outer
+        # The planes start at every phase that any has, and the longest decides.
+        packs = max(math.ceil((i * inner % pack + inner) / pack) for i in range(pack))
+        positions = outer * packs if inner > 1 else outer
         assert rows * (plan.tiles - 1) < positions <= rows * plan.tiles, shape
 
         assert plan.shared_bytes <= shared_bytes and plan.blocks < 2**31, shape
-        assert plan.cooperative == (stage == Stage.FUSED and plan.team > 1), shape
+        assert plan.cooperative == (stage == Stage.FUSED and posts), shape
         if plan.cooperative:
             assert plan.blocks <= multiprocessors, shape
-        if plan.team > 1 and stage != Stage.APPLY:
+        if posts and stage != Stage.APPLY:
             lines = math.ceil(plan.team / (32 // plan.lanes))
             boxes = plan.teams * plan.slab_channels // plan.lanes
             assert 2 * boxes * lines * 32 * 8 <= _native.SLAB_WORKSPACE_BYTES, shape
@@ -112,9 +121,14 @@ def test_more_slabs_than_a_grid_holds_have_no_plan():
         ((1, 9, 12, 1), 2, True, 4),
         ((1, 9, 10, 1), 2, True, 1),
         ((1, 9, 3, 64), 2, True, 8),
-        ((1, 9, 64, 49), 2, True, 1),
+        ((1, 9, 64, 49), 2, True, 8),
+        ((1, 9, 64, 3), 2, True, 1),
+        ((1, 80_000, 27, 1), 2, True, 8),
+        ((1, 80_004, 27, 1), 2, True, 4),
+        ((1, 80_001, 27, 1), 2, True, 1),
+        ((1, 80_000, 36, 1), 2, True, 8),
         ((1, 9, 64, 1), 2, False, 1),
     ],
 )
 def test_packs(shape, size, aligned, pack):
-    assert _native.choose_pack(_native.Shape(*shape), size, aligned) == pack
+    assert _native.choose_packing(_native.Shape(*shape), size, aligned).pack == pack

@@ -17,7 +17,7 @@ from row_oracle import RowCase
 pytestmark = pytest.mark.gpu
 
 CASES = [
-    Case((65536, 256), dtype=bf16, activation="relu", residual=True, twin=True),
+    Case((65536, 256), dtype=bf16, activation="relu", residual=True),
     Case((300_000, 32)),
     GroupCase((2, 16384, 128), groups=32, dtype=bf16, activation="silu"),
     RowCase((200, 65536), "rms", bf16),

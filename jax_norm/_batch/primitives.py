@@ -11,14 +11,14 @@ from jax.core import ShapedArray
 
 from jax_norm._batch import reference, shards
 from jax_norm._batch.shards import MOMENTS, SUMS
-from jax_norm._core.kernel import Arrays, Call, Kernel, Names, Shards, resized
+from jax_norm._core.kernel import Arrays, Kernel, Names, Shards, resized
 from jax_norm._core.primitive import Primitive
 
 
 def _describe(name: str, x: ShapedArray, options: reference.Options) -> ShapedArray:
     if name == "dx":
         return x.update(weak_type=False)
-    if name in ("y", "dy", "dtwin", "dresidual"):
+    if name in ("y", "dy", "dresidual"):
         return x.update(dtype=options.dtype, weak_type=False)
     if name == "gate":
         return resized(x, ((math.prod(x.shape[-3:]) + 7) // 8,), np.uint8)
@@ -26,7 +26,7 @@ def _describe(name: str, x: ShapedArray, options: reference.Options) -> ShapedAr
 
 
 def _workspace_bytes(native: ModuleType, shape: Any, results: Names, options: Any) -> int:
-    return native.workspace_bytes(native.Shape(math.prod(shape[:-3]), *shape[-3:]), options.group)
+    return native.SLAB_WORKSPACE_BYTES
 
 
 def slab_primitive(
@@ -36,9 +36,8 @@ def slab_primitive(
     gradients: Names = (),
     spread: Callable[[Shards, Arrays], Arrays | None] | None = None,
 ) -> Primitive:
-    def written(call: Call) -> Names:
-        needed = {"y": "gate" in call.results, "dresidual": "dtwin" in call.operands}
-        return (*always, *(name for name, is_needed in needed.items() if is_needed))
+    def written(wanted: Names) -> Names:
+        return (*always, "y") if "gate" in wanted else always
 
     return Primitive(
         Kernel(
@@ -49,7 +48,7 @@ def slab_primitive(
             spread or functools.partial(shards.spread, target.removeprefix("batch_")),
             written,
             gradients,
-            compact=("scale", "bias", "pre_bias"),
+            compact=("scale", "bias", "pre_bias", "residual_scale", "residual_bias"),
         )
     )
 

@@ -24,7 +24,7 @@ class Options:
     activation: act.Activation
     dtype: np.dtype  # Of y and the residual.
     frozen: bool = False  # The statistics do not depend on x.
-    has_twin: bool = False  # y is returned twice. Only for add+ReLU on the fused kernels.
+    has_shortcut: bool = False  # The residual has a norm of its own, whose names it prefixes.
     count: int = 0  # For backward_apply: the values behind a channel's statistics, on all devices.
     group: int = 1  # For group norm: the channels that share statistics.
 
@@ -67,6 +67,8 @@ def stats(options: Options, x: jax.Array) -> Arrays:
 
 
 def apply(options: Options, **operands: jax.Array) -> Arrays:
+    if "residual_mean" in operands:
+        operands["residual"] = _preactivation(options, of_shortcut(operands))
     z = _preactivation(options, operands)
     y = act.activate(z, options.activation).astype(options.dtype)
     return {"y": y, "gate": act.relu_gate(z, z.ndim - 3)}
@@ -89,16 +91,9 @@ def backward_apply(options: Options, **operands: jax.Array) -> Arrays:
 
 
 def backward(options: Options, **operands: jax.Array) -> Arrays:
-    operands = without_twin(operands)
     sums = backward_reduce(options, **operands)
     through_y = {} if options.frozen else sums
     return sums | _input_gradients(options, operands | through_y, positions(operands["x"]))
-
-
-def without_twin(operands: Arrays) -> Arrays:
-    """Adds y's second gradient, if it has one, to the first."""
-    rest = {name: array for name, array in operands.items() if name != "dtwin"}
-    return rest | {"dy": rest["dy"] + operands["dtwin"]} if "dtwin" in operands else rest
 
 
 def through_output(options: Options, saved: Arrays, sums: Arrays) -> Arrays:
@@ -106,6 +101,12 @@ def through_output(options: Options, saved: Arrays, sums: Arrays) -> Arrays:
     inverse_std = gain(options.epsilon, saved["var"])
     factor = gain(options.epsilon, saved["var"], saved.get("scale"))
     return {"dmean": -factor * sums["dbias"], "dvar": -0.5 * factor * inverse_std * sums["dscale"]}
+
+
+def of_shortcut(arrays: dict[str, Any]) -> dict[str, Any]:
+    """The arrays of the residual's own norm, under their usual names."""
+    own = {n.removeprefix("residual_"): a for n, a in arrays.items() if n.startswith("residual")}
+    return {"x" if name == "residual" else name: array for name, array in own.items()}
 
 
 def positions(x: jax.Array) -> int:

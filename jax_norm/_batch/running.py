@@ -38,11 +38,13 @@ def update_running_stats(
     elif momentum.shape:
         raise ValueError(f"momentum must be a scalar, got shape {momentum.shape}")
 
+    # No variance is negative. But XLA makes one kernel of two blends only if they share an input.
+    is_empty = ~(jnp.asarray(moments.count) > 0) | (moments.var < 0)
+
+    def blend(old: jax.Array, new: jax.Array) -> jax.Array:
+        wide = old.astype(checks.promote(old.dtype, jnp.result_type(new)))
+        blended = momentum * wide + (1 - momentum) * new
+        return jnp.where(is_empty, old, blended.astype(old.dtype))
+
     correction = moments.count / jnp.maximum(moments.count - 1, 1) if unbiased else 1
-    new = moments.mean, moments.var * correction
-    wide = checks.promote(old_mean.dtype, old_var.dtype, *map(jnp.result_type, new))
-    # Stacked, so that XLA launches one kernel for both.
-    old = jnp.stack([old_mean, old_var], dtype=wide)
-    blended = momentum * old + (1 - momentum) * jnp.stack(new, dtype=wide)
-    mean, var = jnp.unstack(jnp.where(jnp.expand_dims(moments.count, 0) > 0, blended, old))
-    return mean.astype(old_mean.dtype), var.astype(old_var.dtype)
+    return blend(old_mean, moments.mean), blend(old_var, moments.var * correction)

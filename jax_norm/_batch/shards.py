@@ -20,7 +20,6 @@ SUMS = ("dscale", "dbias")
 
 
 def spread(stage: str, shards: Shards, operands: Arrays) -> Arrays | None:
-    operands = reference.without_twin(operands)
     x, pieces = operands["x"], shards.devices
     has_gate = "gate" in operands or "gate" in shards.results
     if x.shape[-3] % pieces or (has_gate and math.prod(x.shape[-3:]) % (8 * pieces)):

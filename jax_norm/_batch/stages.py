@@ -19,7 +19,7 @@ from jax_norm._core.sync import Sync
 
 
 def batch_norm(inputs: Arrays, options: Options, sync: Sync | None, demands_kernel: bool) -> Arrays:
-    """Returns y, and any twin. Unless they are inputs, it returns mean and var too."""
+    """Returns y. Unless `options.frozen`, where they are inputs, it returns mean and var too."""
     # A jit here would hide the psums from vmap until its axis name is no longer bound.
     run = _batch_norm if sync and sync.mapped_axes else _jitted_batch_norm
     return run(inputs, options, sync, demands_kernel)
@@ -28,7 +28,9 @@ def batch_norm(inputs: Arrays, options: Options, sync: Sync | None, demands_kern
 def _batch_norm(
     inputs: Arrays, options: Options, sync: Sync | None, demands_kernel: bool
 ) -> Arrays:
-    norm = _Norm(options, sync, demands_kernel, frozenset(inputs))
+    norm: _Norm | _WithShortcut = _Norm(options, sync, demands_kernel, frozenset(inputs))
+    if options.has_shortcut:
+        norm = _WithShortcut(_Norm(options, sync, demands_kernel, frozenset()))
     # Outside the custom rule, so that JAX sums the gradients of what the devices share.
     inputs = varying.unify(inputs, also=sync.names if sync else ())
     return with_gradient(norm.forward, norm.backward, sync.mapped_axes if sync else ())(inputs)
@@ -44,6 +46,14 @@ class _Norm:
     demands_kernel: bool
     input_names: frozenset[str]
 
+    def measure(self, x: jax.Array) -> Arrays:
+        local = primitives.stats({"x": x}, MOMENTS, self.options, self.demands_kernel)
+        if self.sync is None:
+            return local
+        count = jnp.full_like(local["mean"], reference.positions(x))
+        mean, var, _ = self.sync.merge(Moments(**local, count=count))
+        return {"mean": mean, "var": var}
+
     def forward(self, inputs: Arrays, wanted: Names) -> tuple[Arrays, Arrays]:
         how = (self.options, self.demands_kernel)
         has_gate = "residual" in inputs and self.options.activation == "relu"
@@ -53,11 +63,7 @@ class _Norm:
         elif self.sync is None:
             results = primitives.forward(inputs, applied + MOMENTS, *how)
         else:
-            x = inputs["x"]
-            local = primitives.stats({"x": x}, MOMENTS, *how)
-            count = jnp.full_like(local["mean"], reference.positions(x))
-            mean, var, _ = self.sync.merge(Moments(**local, count=count))
-            results = {"mean": mean, "var": var}
+            results = self.measure(inputs["x"])
             results |= primitives.apply(inputs | results, applied, *how)
 
         saved = inputs | results
@@ -65,12 +71,10 @@ class _Norm:
         if self.options.activation != "silu":  # Only its slope needs the sum itself.
             saved.pop("residual", None)
         results.pop("gate", None)
-        if self.options.has_twin:
-            results["twin"] = results["y"]
         return results, saved
 
     def backward(self, saved: Arrays, gradients: Arrays, wanted: Names) -> Arrays:
-        dy = {f"d{name}": gradients[name] for name in ("y", "twin") if name in gradients}
+        dy = {"dy": gradients["y"]}
         dmoments = {f"d{name}": gradients[name] for name in MOMENTS if name in gradients}
         is_gated = "residual" in self.input_names and self.options.activation is not None
         applied = ("dx", "dresidual") if is_gated else ("dx",)
@@ -100,3 +104,26 @@ class _Norm:
             name: results[f"d{name}"].astype(dtypes.get(name, self.options.dtype))
             for name in wanted
         }
+
+
+@dataclasses.dataclass(frozen=True)
+class _WithShortcut:
+    """Two norms meet in one add+ReLU. Backward, each takes dy through the gate for itself."""
+
+    each: _Norm
+
+    def forward(self, inputs: Arrays, wanted: Names) -> tuple[Arrays, Arrays]:
+        moments = {f"residual_{n}": a for n, a in self.each.measure(inputs["residual"]).items()}
+        results, saved = self.each.forward(inputs | moments, wanted)
+        return results | moments, saved | {"residual": inputs["residual"]}
+
+    def backward(self, saved: Arrays, gradients: Arrays, wanted: Names) -> Arrays:
+        main = {name: array for name, array in saved.items() if not name.startswith("residual")}
+        results = self.each.backward(main, gradients, tuple(n for n in wanted if n in main))
+        names = reference.of_shortcut({name: name for name in wanted})
+        own = self.each.backward(
+            reference.of_shortcut(saved) | {"gate": saved["gate"]},
+            reference.of_shortcut(gradients) | {"y": gradients["y"]},
+            tuple(names),
+        )
+        return results | {names[name]: gradient for name, gradient in own.items()}

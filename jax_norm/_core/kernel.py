@@ -45,7 +45,7 @@ class Kernel:
       describe: `describe(name, x, options)` gives the type of an operand or a result.
       workspace_bytes: Given the extension, x's shape, the results and the options.
       spread: Gives the results by way of `Shards.run`, or None to leave them to plain JAX.
-      written: The results that the kernel also writes in such a call.
+      written: The results that the kernel also writes when it is asked for these.
       gradients: For a backward kernel, the operands that it is linear in and cannot do without.
       shared: For a kernel whose rows do not affect each other: the arrays that serve all rows.
         Where none of them is mapped, vmap only adds to the `shared_axes` of the options.
@@ -57,7 +57,7 @@ class Kernel:
     describe: Callable[[str, ShapedArray, Any], ShapedArray]
     workspace_bytes: Callable[[ModuleType, tuple[int, ...], Names, Any], int]
     spread: Callable[[Shards, Arrays], Arrays | None]
-    written: Callable[["Call"], Names] = lambda call: ()
+    written: Callable[[Names], Names] = lambda results: ()
     gradients: Names = ()
     shared: Names = ()
     compact: Names = ()

@@ -73,7 +73,7 @@ def _lower_custom_call(
 ) -> Any:
     operands: Any = ctx.avals_in
     x = operands[0]
-    written = tuple(dict.fromkeys(call.results + kernel.written(call)))
+    written = tuple(dict.fromkeys(call.results + kernel.written(call.results)))
     types = [kernel.describe(name, x, call.options) for name in written]
 
     def bytes_for(*batch: int) -> int:

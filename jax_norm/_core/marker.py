@@ -64,7 +64,7 @@ class Norm:
 
     @property
     def name(self) -> str:
-        return self.function.__name__.removesuffix("_with_twin")
+        return self.function.__name__.removesuffix("_with_shortcut")
 
     @property
     def feature_option(self) -> str:
@@ -127,12 +127,12 @@ def _call_channels_last(norm: Norm, arrays: Arrays) -> Any:
     def move(array: jax.Array) -> jax.Array:
         return jax.lax.broadcast_to_rank(jnp.moveaxis(array, axis, -1), x.ndim + extra)
 
-    def move_back(array: jax.Array) -> jax.Array:
-        is_like_x = array.ndim == x.ndim + extra
-        return jnp.moveaxis(array.squeeze(0) if extra else array, -1, axis) if is_like_x else array
-
+    tree: Any
     moved = {name: move(array) if array.ndim == x.ndim else array for name, array in arrays.items()}
-    return jax.tree.map(move_back, _call(norm.with_options(**{norm.feature_option: -1}), moved))
+    (y, *rest), tree = jax.tree.flatten(
+        _call(norm.with_options(**{norm.feature_option: -1}), moved)
+    )
+    return tree.unflatten([jnp.moveaxis(y.squeeze(0) if extra else y, -1, axis), *rest])
 
 
 def _expand(*arrays: jax.Array, norm: Norm) -> list[jax.Array]:

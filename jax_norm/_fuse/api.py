@@ -67,7 +67,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
         return fn(*args, **kwargs)
 
     closed, _ = _trace(run, None, abstract)
-    return Report(tuple(map(describe, _norms(rewrite(closed).jaxpr))))
+    return Report(tuple(row for eqn in _norms(rewrite(closed).jaxpr) for row in describe(eqn)))
 
 
 def warn_of_nothing(framework: str) -> None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from jax.extend.core import JaxprEqn
 
 from jax_norm._core import extension, marker
+from jax_norm._fuse.shortcuts import has_shortcut
 
 
 class Row(NamedTuple):
@@ -37,13 +38,15 @@ class Report:
         return "\n".join(lines)
 
 
-def describe(eqn: JaxprEqn) -> Row:
+def describe(eqn: JaxprEqn) -> list[Row]:
     x: Any = eqn.invars[0].aval
     if eqn.primitive is not marker.primitive:
         reason = "it was differentiated first: put grad around fuse"
-        return Row(eqn.primitive.name, x.shape, x.dtype.name, "kernel", (), reason)
+        return [Row(eqn.primitive.name, x.shape, x.dtype.name, "kernel", (), reason)]
     norm = eqn.params["norm"]
     path, reason = (
         ("JAX", norm.obstacle) if norm.obstacle else ("kernel", "; ".join(norm.left_alone))
     )
-    return Row(norm.name, x.shape, x.dtype.name, path, norm.fused, reason)
+    row = Row(norm.name, x.shape, x.dtype.name, path, norm.fused, reason)
+    inside = row._replace(fused=(), reason="it is the shortcut's norm in the row above")
+    return [row, inside] if has_shortcut(norm) else [row]

@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 
 from jax_norm._core import marker
 from jax_norm._core.marker import Norm
-from jax_norm._fuse import patterns, twins
+from jax_norm._fuse import patterns, shortcuts
 from jax_norm._fuse.graph import Graph, as_jaxpr
 from jax_norm._row import ops as rows
 
@@ -32,9 +32,10 @@ def rewrite(value: Any) -> Any:
         graph = Graph(map(_rewrite_inside, jaxpr.eqns), jaxpr.outvars)
         for eqn in [eqn for eqn in graph.eqns if eqn.primitive is marker.primitive]:
             _Site(graph, eqn).fuse()
-        eqns = twins.add_twins(graph.eqns)
-        fused = jaxpr.replace(eqns=eqns)
-        is_same = [*map(id, eqns)] == [*map(id, jaxpr.eqns)]
+        for eqn in list(graph.eqns):
+            shortcuts.join(graph, eqn)
+        fused = jaxpr.replace(eqns=graph.eqns)
+        is_same = [*map(id, graph.eqns)] == [*map(id, jaxpr.eqns)]
         _rewritten[value] = (
             None if is_same else fused if value is jaxpr else value.replace(jaxpr=fused)
         )
@@ -69,7 +70,7 @@ class _Site:
     def fuse(self) -> None:
         if self.norm.obstacle or self.norm.results[0] != 0:  # XLA fuses the JAX path itself.
             return
-        if twins.has_twin(self.norm):  # It has been fused before.
+        if shortcuts.has_shortcut(self.norm):  # It has been fused before.
             return
         # The operands' dtypes may change, and these must not follow them.
         pinned = {"dtype": self.y.aval.dtype}

@@ -3,7 +3,6 @@
 #include "kernels/batch_norm/batch_norm.h"
 
 #include "bindings/handlers.h"
-#include "bindings/planning.h"
 #include "bindings/run_slabs.h"
 
 namespace jax_norm {
@@ -73,27 +72,11 @@ class Reader {
 };
 
 template <class Args>
-ffi::Error run(Call& call, Args args, Stage stage, cudaStream_t stream) {
+ffi::Error run(Call& call, const Args& args, Stage stage, cudaStream_t stream) {
   void* workspace = call.workspace(slab::kWorkspaceBytes);
   if (ffi::Error error = call.finish(); error.failure()) return error;
-  const auto run_stage = [&](const Args& given, Stage which) {
-    return run_slabs(describe(given), which, workspace, stream,
-                     [&](const slab::Launch& how) { return launch(given, how); });
-  };
-
-  // An exported program keeps the workspace that its release gave it.
-  const auto flat = slab::flatten(args.shape, args.group);
-  if (!flat || !call.has_workspace(flat->workspace_bytes())) return run_stage(args, stage);
-  args.flat = *flat;
-  args.shape = flat->shape;
-  if (stage != Stage::kApply) {
-    Args reduce = args;
-    const slab::Pool pool = divert_totals(reduce, workspace);
-    ffi::Error error = run_stage(reduce, Stage::kReduce);
-    if (error.success()) error = from_cuda(slab::pool_copies(*flat, pool, workspace, stream));
-    if (error.failure() || stage == Stage::kReduce) return error;
-  }
-  return run_stage(args, Stage::kApply);
+  return run_slabs(describe(args), stage, workspace, stream,
+                   [&](const slab::Launch& how) { return launch(args, how); });
 }
 
 template <Stage kStage>
@@ -102,6 +85,13 @@ ffi::Error forward(Call& call, cudaStream_t stream) {
   batch_norm::ForwardArgs args = {};
   Reader read(call, args);
   args.residual = read.input("residual", only_if(kApplies, kOptional), args.y_dtype);
+  args.shortcut.mean =
+      read.per_channel("residual_mean", only_if(args.residual, kOptional), /*is_result=*/false);
+  if (args.shortcut.mean) {
+    args.shortcut.var = read.per_channel("residual_var", kRequired, /*is_result=*/false);
+    args.shortcut.scale = read.parameter("residual_scale");
+    args.shortcut.bias = read.parameter("residual_bias");
+  }
   args.mean = read.per_channel("mean", kRequired, /*is_result=*/kReduces);
   args.var = read.per_channel("var", kRequired, /*is_result=*/kReduces);
   args.y = read.output("y", only_if(kApplies, kReduces ? kOptional : kRequired), args.y_dtype);
@@ -136,12 +126,8 @@ ffi::Error backward(Call& call, cudaStream_t stream) {
   args.dx = read.output("dx", only_if(kApplies, kOptional), args.x_dtype);
   const bool is_gated = args.gate || args.residual;
   args.dresidual = read.output("dresidual", only_if(kApplies && is_gated, kOptional), args.y_dtype);
-  args.settles = kStage == Stage::kFused && !args.frozen && args.gate && args.dresidual;
-  args.second_dy = args.settles ? args.dresidual : args.dy;
-  args.dtwin = read.input("dtwin", only_if(args.settles, kOptional), args.y_dtype);
 
-  const bool has_second_output = args.dx || (args.dresidual && !args.settles);
-  const bool needs_one_pass = kReduces && (args.frozen || !has_second_output);
+  const bool needs_one_pass = kReduces && (args.frozen || (!args.dx && !args.dresidual));
   return run(call, args, needs_one_pass ? Stage::kReduce : kStage, stream);
 }
 
@@ -163,7 +149,7 @@ ffi::Error group_backward(Call& call, cudaStream_t stream) {
   args.group = read.group();
   args.mean = read.per_channel("mean", kRequired, /*is_result=*/false);
   args.var = read.per_channel("var", kRequired, /*is_result=*/false);
-  args.second_dy = args.dy = read.input("dy", kRequired, args.y_dtype);
+  args.dy = read.input("dy", kRequired, args.y_dtype);
   args.dscale = read.per_channel("dscale", kRequired, /*is_result=*/true);
   args.dbias = read.per_channel("dbias", kRequired, /*is_result=*/true);
   args.dx = read.output("dx", kOptional, args.x_dtype);

@@ -92,13 +92,10 @@ int64_t Call::elements_of(std::string_view name) {
 }
 
 void* Call::workspace(int64_t bytes) {
-  require(has_workspace(bytes), "workspace", "is missing or too small");
-  return error_.empty() ? find_result("workspace")->untyped_data() : nullptr;
-}
-
-bool Call::has_workspace(int64_t bytes) {
   const auto buffer = find_result("workspace");
-  return buffer && static_cast<int64_t>(buffer->size_bytes()) >= bytes;
+  require(buffer && static_cast<int64_t>(buffer->size_bytes()) >= bytes, "workspace",
+          "is missing or too small");
+  return error_.empty() ? buffer->untyped_data() : nullptr;
 }
 
 Activation Call::activation() {

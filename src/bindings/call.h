@@ -38,7 +38,6 @@ class Call {
   int64_t elements_of(std::string_view name);
 
   void* workspace(int64_t bytes);
-  bool has_workspace(int64_t bytes);
 
   template <class T>
   T attribute(std::string_view name) {

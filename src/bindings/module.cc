@@ -6,7 +6,7 @@
 #include "bindings/device.h"
 #include "bindings/handlers.h"
 #include "kernels/row/planner.h"
-#include "kernels/slab/flatten.h"
+#include "kernels/slab/packing.h"
 #include "kernels/slab/planner.h"
 
 namespace jax_norm {
@@ -35,9 +35,9 @@ void bind_slab_planner(nb::module_& module) {
       .def(nb::init<int64_t, int64_t, int64_t, int64_t>(), "samples"_a, "outer"_a, "channels"_a,
            "inner"_a);
   nb::class_<Problem>(module, "Problem")
-      .def(nb::init<Shape, int, int, int, int, int, bool, int>(), "shape"_a, "pack"_a,
-           "element_bytes"_a, "kept_bytes"_a, "side_bytes"_a, "written_bytes"_a, "has_residual"_a,
-           "group"_a = 1);
+      .def(nb::init<Shape, int, int, int, int, int, bool, int, int>(), "shape"_a, "pack"_a,
+           "element_bytes"_a, "kept_bytes"_a, "late_bytes"_a, "written_bytes"_a, "has_residual"_a,
+           "group"_a = 1, "copies"_a = 1);
   nb::class_<Plan>(module, "Plan")
       .def_ro("lanes", &Plan::lanes)
       .def_ro("warps", &Plan::warps)
@@ -51,12 +51,12 @@ void bind_slab_planner(nb::module_& module) {
       .def_ro("shared_bytes", &Plan::shared_bytes)
       .def_prop_ro("blocks", &Plan::blocks)
       .def_prop_ro("cooperative", &Plan::cooperative);
-  module.def("choose_pack", &choose_pack, "shape"_a, "widest_element_bytes"_a, "aligned"_a);
+  nb::class_<Packing>(module, "Packing")
+      .def_ro("pack", &Packing::pack)
+      .def_ro("copies", &Packing::copies)
+      .def_ro("shape", &Packing::shape);
+  module.def("choose_packing", &choose_packing, "shape"_a, "widest_element_bytes"_a, "aligned"_a);
   module.def("make_plan", &make_plan);
-  module.def("workspace_bytes", [](const Shape& shape, int group) {
-    const auto flat = flatten(shape, group);
-    return flat ? flat->workspace_bytes() : kWorkspaceBytes;
-  });
 }
 
 void bind_row_planner(nb::module_ module) {

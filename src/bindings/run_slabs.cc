@@ -15,19 +15,26 @@ Error run_slabs(const slab::Problem& problem, Stage stage, void* workspace, cuda
   if (const cudaError_t error = query_device(device)) return from_cuda(error);
   std::optional<slab::Plan> plan =
       remembered([&] { return slab::make_plan(problem, device, stage); }, problem, device, stage);
-  if (!plan) return too_large();
+  const auto split = [&] {
+    Error reduced = run_slabs(problem, Stage::kReduce, workspace, stream, launch);
+    return reduced.failure() ? reduced
+                             : run_slabs(problem, Stage::kApply, workspace, stream, launch);
+  };
+  if (!plan) return stage == Stage::kFused ? split() : too_large();
 
-  cudaError_t error = launch({*plan, device.shared_bytes, workspace, stream});
+  const auto launch_stage = [&](Stage which) {
+    plan->stage = which;
+    return launch({*plan, device.shared_bytes, workspace, stream});
+  };
+  cudaError_t error = launch_stage(stage);
   if (error == cudaErrorCooperativeLaunchTooLarge) {
     // This process has only a part of the GPU, as under MPS. The split stages need no barrier.
     cudaGetLastError();
-    Error reduced = run_slabs(problem, Stage::kReduce, workspace, stream, launch);
-    if (reduced.failure()) return reduced;
-    return run_slabs(problem, Stage::kApply, workspace, stream, launch);
+    return split();
   }
-  if (error == cudaSuccess && stage == Stage::kReduce && plan->team > 1) {
-    plan->stage = Stage::kMerge;
-    error = launch({*plan, device.shared_bytes, workspace, stream});
+  if (stage == Stage::kReduce) {
+    if (!error && plan->team > 1) error = launch_stage(Stage::kMerge);
+    if (!error && plan->copies > 1) error = launch_stage(Stage::kPool);
   }
   return from_cuda(error);
 }

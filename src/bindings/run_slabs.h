@@ -8,7 +8,7 @@
 
 namespace jax_norm {
 
-// `stage` is kFused, kReduce (with the merge, if it needs one) or kApply.
+// `stage` is kFused, kReduce (with any merge and pool that it needs) or kApply.
 xla::ffi::Error run_slabs(const slab::Problem& problem, slab::Stage stage, void* workspace,
                           cudaStream_t stream,
                           const std::function<cudaError_t(const slab::Launch&)>& launch);

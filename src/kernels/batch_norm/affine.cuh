@@ -8,17 +8,11 @@
 
 namespace jax_norm::batch_norm {
 
-// From a channel's index in the (samples, channels) that the kernel walks to that in the arrays.
-__device__ inline int64_t real_index(const Common& args, int sample, int64_t index) {
-  if (!args.flat.copies) return index;
-  const int64_t channel = args.flat.channel_of(index - sample * args.shape.channels);
-  return sample * int64_t{args.flat.by_channels.value} + channel;
-}
-
+// `index` is the channel's in a (samples, channels) array.
 __device__ inline float load_own(const Common& args, const Parameter& parameter, int sample,
                                  int64_t index, float if_absent) {
-  const int64_t channels = args.flat.copies ? args.flat.by_channels.value : args.shape.channels;
-  return load(parameter, index - (parameter.is_shared ? sample : 0) * channels, if_absent);
+  return load(parameter, index - (parameter.is_shared ? sample : 0) * args.shape.channels,
+              if_absent);
 }
 
 // What a channel's owner holds.
@@ -35,6 +29,12 @@ struct Channel {
     var = args.var[index];
   }
 
+  __device__ void load(const Common& args, const Shortcut& shortcut, int sample, int64_t index) {
+    *this = {load_own(args, shortcut.scale, sample, index, 1.0f),
+             load_own(args, shortcut.bias, sample, index, 0.0f), shortcut.mean[index],
+             shortcut.var[index]};
+  }
+
   __device__ float inverse_std(const Common& args) const {
     return rsqrtf(__fadd_rn(var, args.epsilon));
   }
@@ -44,16 +44,21 @@ struct Channel {
 template <class Variant>
 class Affine {
  public:
-  template <class Channels>
+  template <int kTable = 0, class Channels>
   __device__ void receive(const Common& args, const Channel& owned, const Channels& channels) {
-    channels.template spread<0>({owned.mean, owned.scale * owned.inverse_std(args), owned.bias},
-                                values_);
+    channels.template spread<kTable>(
+        {owned.mean, owned.scale * owned.inverse_std(args), owned.bias}, values_);
   }
 
   // Subtracting first costs an instruction, and keeps a large mean from cancelling.
   __device__ float center(int i, float x) const { return x - at(0, i); }
   __device__ float gain(int i) const { return at(1, i); }
   __device__ float apply(int i, float centered) const { return fmaf(centered, gain(i), at(2, i)); }
+
+  __device__ void normalize(float (&x)[Variant::kPack]) const {
+#pragma unroll
+    for (int i = 0; i < Variant::kPack; ++i) x[i] = apply(i, center(i, x[i]));
+  }
 
   __device__ void clear_gains() {
 #pragma unroll

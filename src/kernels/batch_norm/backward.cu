@@ -5,9 +5,6 @@
 //   dx = scale * r * (g - dbias / n) + d * (2 * dvar - scale * r^2 * dscale) / n + dmean / n
 //
 // In a group, scale * dbias and scale * dscale are averaged over the channels.
-//
-// Behind a gate, the first pass *settles* g: it writes dresidual, which the second pass then reads
-// in the place of dy, dtwin and the gate.
 #include "kernels/batch_norm/affine.cuh"
 #include "kernels/parts/activation.cuh"
 #include "kernels/parts/dispatch.cuh"
@@ -21,9 +18,7 @@ class Backward : public Variant {
   using X = typename Variant::X;
   using Y = typename Variant::Y;
   static constexpr int V = Variant::kPack;
-  static constexpr Fusion kGated = {.activation = Activation::kRelu, .gate = true};
-  static constexpr Fusion kSettled = {
-      .activation = Activation::kRelu, .gate = true, .settles = true};
+  using Spot = slab::Spot<V, Variant::kRagged>;
 
  public:
   using Args = BackwardArgs;
@@ -31,68 +26,50 @@ class Backward : public Variant {
 
   float2 partials[Variant::kChannels] = {};
 
-  // The residual and the gate share a place in the tile: no activation needs both. Where the first
-  // pass settles, the gate and dtwin are in the side tile.
+  // The residual and the gate share a place in the tile: no activation needs both.
   __device__ Backward(const Args& args, const slab::Plan& plan, int sample)
       : args_(args),
         plan_(plan),
         sample_(sample),
         x_(args.x, 0),
         dy_(args.dy, x_.kSlotBytes),
-        residual_(args.residual, args.settles ? 0 : x_.kSlotBytes + dy_.kSlotBytes),
-        gate_(args.gate, !args.settles ? x_.kSlotBytes + dy_.kSlotBytes
-                         : args.dtwin  ? dy_.kSlotBytes
-                                       : 0),
+        residual_(args.residual, x_.kSlotBytes + dy_.kSlotBytes),
+        gate_(args.gate, x_.kSlotBytes + dy_.kSlotBytes),
         gate_shift_(V == 8 ? 0 : gate_shift(args, sample)) {}
 
-  __device__ Fusion first_fusion() const {
-    return {args_.activation, args_.residual != nullptr, args_.gate != nullptr, args_.frozen,
-            args_.settles};
-  }
-
-  __device__ Fusion second_fusion() const {
-    if (args_.settles) return {};
-    return {args_.activation, args_.residual != nullptr, args_.gate != nullptr};
+  __device__ Fusion fusion() const {
+    return {args_.activation, args_.residual != nullptr, args_.gate != nullptr, args_.frozen};
   }
 
   template <class Loop>
   __device__ void specialize_first(Loop loop) const {
     using enum Activation;
-    specialize<Fusion{kNone}, Fusion{kRelu}, Fusion{kSilu}, kGated, kSettled>(first_fusion(), loop);
+    specialize<Fusion{kNone}, Fusion{kRelu}, Fusion{kSilu}, Fusion{kRelu, false, true}>(fusion(),
+                                                                                        loop);
   }
 
   template <class Loop>
   __device__ void specialize_second(Loop loop) const {
-    using enum Activation;
-    specialize<Fusion{kNone}, Fusion{kRelu}, Fusion{kSilu}, kGated>(second_fusion(), loop);
+    specialize_first(loop);
   }
 
-  __device__ void fetch(Fusion fusion, SharedAddress tile, SharedAddress side_tile, int64_t offset,
-                        CachePolicy policy) const {
-    x_.fetch(tile, offset, policy);
-    dy_.fetch(tile, offset, fusion.settles ? last_use() : policy);
-    if (fusion.settles && args_.dtwin) dtwin().fetch(side_tile, offset, last_use());
-    fetch_for_activation(fusion, fusion.settles ? side_tile : tile, offset, policy);
-  }
-
-  __device__ void fetch_again(Fusion fusion, SharedAddress tile, int64_t offset) const {
-    x_.fetch(tile, offset, last_use());
-    second_dy().fetch(tile, offset, last_use());
-    fetch_for_activation(fusion, tile, offset, last_use());
+  __device__ void fetch(Fusion fusion, SharedAddress tile, Spot at, CachePolicy policy) const {
+    at.fetch(x_, tile, policy);
+    at.fetch(dy_, tile, policy);
+    if (fusion.residual) at.fetch(residual_, tile, policy);
+    if (fusion.gate) gate_.fetch(tile, (at.offset + gate_shift_) >> 3, policy, at.end > 0);
   }
 
   __device__ static bool has_late(Fusion) { return false; }
 
-  __device__ void fetch_late(Fusion, SharedAddress, int64_t) const {}
+  __device__ void fetch_late(Fusion, SharedAddress, Spot, CachePolicy) const {}
 
   __device__ void prefetch_to_l2(int64_t offset) const {
     x_.prefetch_to_l2(offset);
     dy_.prefetch_to_l2(offset);
-    if (args_.dtwin) dtwin().prefetch_to_l2(offset);
   }
 
   __device__ void load_channel(int64_t index) {
-    index = real_index(args_, sample_, index);
     owned_.load_parameters(args_, sample_, index);
     owned_.load_moments(args_, index);
     if (args_.dmean) dmean_ = args_.dmean[index];
@@ -108,19 +85,17 @@ class Backward : public Variant {
     affine_.receive(args_, owned_, channels);
   }
 
-  __device__ void accumulate(Fusion fusion, SharedAddress tile, SharedAddress side_tile,
-                             int64_t offset, int t) {
+  __device__ void accumulate(Fusion fusion, SharedAddress tile, Spot at, int) {
     float centered[V], g[V];
-    dy_.read(tile, offset, g);
-    if (fusion.settles && args_.dtwin) add_twin(side_tile, offset, g);
-    read(fusion, tile, fusion.settles ? side_tile : tile, offset, centered, g);
-    if (fusion.settles) settle(tile, offset, t, g);
+    read(fusion, tile, at.offset, centered, g);
+    at.fill_pads(centered, 0.0f);
+    at.fill_pads(g, 0.0f);
 #pragma unroll
     for (int i = 0; i < V; ++i) {
       float2& sums = partials[Variant::channel_of(i)];
       sums = {sums.x + g[i], fmaf(g[i], centered[i], sums.y)};
     }
-    if (fusion.frozen) write_frozen(fusion, offset, g);
+    if (fusion.frozen) write_frozen(fusion, at, g);
   }
 
   template <class Channels>
@@ -151,56 +126,29 @@ class Backward : public Variant {
     if (is_alone) affine_.clear_gains();
   }
 
-  __device__ void apply(Fusion fusion, SharedAddress tile, SharedAddress, int64_t offset,
-                        unsigned) const {
+  __device__ void apply(Fusion fusion, SharedAddress tile, SharedAddress, Spot at, unsigned) const {
     float centered[V], g[V], dx[V];
-    second_dy().read(tile, offset, g);
-    read(fusion, tile, tile, offset, centered, g);
+    read(fusion, tile, at.offset, centered, g);
 #pragma unroll
     for (int i = 0; i < V; ++i) {
       const int c = Variant::channel_of(i);
       const float through_moments = fmaf(centered[i], terms_[0][c], terms_[1][c]);
       dx[i] = fmaf(affine_.gain(i), g[i], through_moments);
     }
-    write(fusion, offset, dx, g);
+    write(fusion, at, dx, g);
   }
 
  private:
-  __device__ Staged<Y, V> dtwin() const { return residual_.of(args_.dtwin); }
-  __device__ Staged<Y, V> second_dy() const { return dy_.of(args_.second_dy); }
-
-  __device__ void fetch_for_activation(Fusion fusion, SharedAddress tile, int64_t offset,
-                                       CachePolicy policy) const {
-    if (fusion.residual) residual_.fetch(tile, offset, policy);
-    if (fusion.gate) gate_.fetch(tile, (offset + gate_shift_) >> 3, policy);
-  }
-
-  // Rounded, so that both passes see one value.
-  __device__ void add_twin(SharedAddress side_tile, int64_t offset, float (&dy)[V]) const {
-    float more[V];
-    dtwin().read(side_tile, offset, more);
-#pragma unroll
-    for (int i = 0; i < V; ++i) dy[i] += more[i];
-    round_to<Y>(dy);
-  }
-
-  __device__ void settle(SharedAddress tile, int64_t offset, int t, const float (&g)[V]) const {
-    Y* to = static_cast<Y*>(args_.dresidual) + offset;
-    if (t >= plan_.pinned) return store</*kStreaming=*/false>(to, g);
-    store(to, g);
-    second_dy().overwrite(tile, offset, g);
-  }
-
-  // Takes g back through the activation.
-  __device__ void read(Fusion fusion, SharedAddress tile, SharedAddress gate_tile, int64_t offset,
-                       float (&centered)[V], float (&g)[V]) const {
+  __device__ void read(Fusion fusion, SharedAddress tile, int64_t offset, float (&centered)[V],
+                       float (&g)[V]) const {
     x_.read(tile, offset, centered);
+    dy_.read(tile, offset, g);
 #pragma unroll
     for (int i = 0; i < V; ++i) centered[i] = affine_.center(i, centered[i]);
 
     if (fusion.gate) {
       const int64_t bit = offset + gate_shift_;
-      through_gate(gate_.read_word(gate_tile, bit >> 3) >> (V == 8 ? 0 : bit & 7), g);
+      through_gate(gate_.read_word(tile, bit >> 3) >> (V == 8 ? 0 : bit & 7), g);
     } else if (fusion.activation != Activation::kNone) {
       float z[V];
 #pragma unroll
@@ -215,18 +163,17 @@ class Backward : public Variant {
     }
   }
 
-  __device__ void write_frozen(Fusion fusion, int64_t offset, const float (&g)[V]) const {
+  __device__ void write_frozen(Fusion fusion, Spot at, const float (&g)[V]) const {
     float dx[V];
 #pragma unroll
     for (int i = 0; i < V; ++i) dx[i] = affine_.gain(i) * g[i];
-    write(fusion, offset, dx, g);
+    write(fusion, at, dx, g);
   }
 
-  __device__ void write(Fusion fusion, int64_t offset, const float (&dx)[V],
-                        const float (&g)[V]) const {
-    if (args_.dx) store(static_cast<X*>(args_.dx) + offset, dx);
+  __device__ void write(Fusion fusion, Spot at, const float (&dx)[V], const float (&g)[V]) const {
+    if (args_.dx) at.template write<X>(args_.dx, dx);
     if ((fusion.gate || fusion.residual) && args_.dresidual)
-      store(static_cast<Y*>(args_.dresidual) + offset, g);
+      at.template write<Y>(args_.dresidual, g);
   }
 
   const Args& args_;
@@ -246,9 +193,9 @@ class Backward : public Variant {
 
 cudaError_t launch(const BackwardArgs& args, const slab::Launch& launch) {
   const slab::Plan& plan = launch.plan;
-  return dispatch(args.x_dtype, args.y_dtype, plan.pack, plan.planar, [&](auto variant) {
-    return slab::launch<Backward<decltype(variant)>>(args, launch);
-  });
+  return dispatch(
+      args.x_dtype, args.y_dtype, {plan.pack, plan.planar, plan.ragged},
+      [&](auto variant) { return slab::launch<Backward<decltype(variant)>>(args, launch); });
 }
 
 }  // namespace jax_norm::batch_norm

@@ -12,7 +12,6 @@
 
 #include <cstdint>
 
-#include "kernels/slab/flatten.h"
 #include "kernels/slab/launch.h"
 #include "kernels/types.h"
 
@@ -21,7 +20,6 @@ namespace jax_norm::batch_norm {
 // What both directions have. Optional arrays are null when absent.
 struct Common {
   slab::Shape shape;
-  slab::Flattening flat;  // What `shape` was made from, if anything.
   DType x_dtype, y_dtype;
   Activation activation;
   float epsilon;
@@ -36,7 +34,15 @@ struct Common {
   int64_t gate_bytes;
 };
 
+// A norm with given statistics, which the residual passes before it is added.
+struct Shortcut {
+  Parameter scale, bias;
+  const float* mean;
+  const float* var;
+};
+
 struct ForwardArgs : Common {
+  Shortcut shortcut;
   Parameter pre_bias;
   float* excess;  // Of x's mean in a channel over `mean`. It serves pre_bias's gradient.
   void* y;
@@ -44,7 +50,6 @@ struct ForwardArgs : Common {
 
 struct BackwardArgs : Common {
   const void* dy;
-  const void* dtwin;   // A second gradient of y, to add to dy. Only a launch that settles takes it.
   const float* dmean;  // The gradients of the returned moments.
   const float* dvar;
   bool frozen;  // The statistics do not depend on x. Then the reducing pass also writes dx.
@@ -54,17 +59,11 @@ struct BackwardArgs : Common {
   float* dbias;
   void* dx;
   void* dresidual;
-  bool settles;           // The first pass writes dresidual,
-  const void* second_dy;  // which the second then reads as dy.
 };
 
 constexpr int64_t gate_bytes(const slab::Shape& shape) {
   return (shape.outer * shape.channels * shape.inner + 7) / 8;
 }
-
-// Makes a flattened launch that only reduces write to the workspace, and says where that is bound.
-slab::Pool divert_totals(ForwardArgs& args, void* workspace);
-slab::Pool divert_totals(BackwardArgs& args, void* workspace);
 
 slab::Problem describe(const ForwardArgs& args);
 slab::Problem describe(const BackwardArgs& args);

@@ -12,6 +12,7 @@ class Forward : public Variant {
   using X = typename Variant::X;
   using Y = typename Variant::Y;
   static constexpr int V = Variant::kPack;
+  using Spot = slab::Spot<V, Variant::kRagged>;
 
  public:
   using Args = ForwardArgs;
@@ -22,10 +23,9 @@ class Forward : public Variant {
   __device__ Forward(const Args& args, const slab::Plan& plan, int sample)
       : args_(args), plan_(plan), sample_(sample), x_(args.x, 0), residual_(args.residual, 0) {}
 
-  __device__ Fusion first_fusion() const { return {}; }
-
-  __device__ Fusion second_fusion() const {
-    return {args_.activation, args_.residual != nullptr, args_.gate != nullptr};
+  __device__ Fusion fusion() const {
+    return {args_.activation, args_.residual != nullptr, args_.gate != nullptr, false,
+            args_.shortcut.mean != nullptr};
   }
 
   template <class Loop>
@@ -36,48 +36,48 @@ class Forward : public Variant {
   template <class Loop>
   __device__ void specialize_second(Loop loop) const {
     using enum Activation;
-    specialize<Fusion{kNone}, Fusion{kRelu}, Fusion{kSilu}, Fusion{kRelu, true, true}>(
-        second_fusion(), loop);
+    specialize<Fusion{kNone}, Fusion{kRelu}, Fusion{kSilu}, Fusion{kRelu, true, true},
+               Fusion{kRelu, true, true, false, true}>(fusion(), loop);
   }
 
-  __device__ void fetch(Fusion, SharedAddress tile, SharedAddress, int64_t offset,
-                        CachePolicy policy) const {
-    x_.fetch(tile, offset, policy);
-  }
-
-  __device__ void fetch_again(Fusion, SharedAddress tile, int64_t offset) const {
-    x_.fetch(tile, offset, last_use());
+  __device__ void fetch(Fusion, SharedAddress tile, Spot at, CachePolicy policy) const {
+    at.fetch(x_, tile, policy);
   }
 
   __device__ static bool has_late(Fusion fusion) { return fusion.residual; }
 
-  __device__ void fetch_late(Fusion fusion, SharedAddress side_tile, int64_t offset) const {
-    if (fusion.residual) residual_.fetch(side_tile, offset, last_use());
+  __device__ void fetch_late(Fusion fusion, SharedAddress tile, Spot at, CachePolicy policy) const {
+    if (fusion.residual) at.fetch(residual_, tile, policy);
   }
 
   __device__ void prefetch_to_l2(int64_t offset) const { x_.prefetch_to_l2(offset); }
 
   __device__ void load_channel(int64_t index) {
-    index = real_index(args_, sample_, index);
     owned_.load_parameters(args_, sample_, index);
     pre_bias_ = load_own(args_, args_.pre_bias, sample_, index, 0.0f);
     if (plan_.stage == slab::Stage::kApply) owned_.load_moments(args_, index);
+    if (Variant::kRagged) owned_filler_ = filler_of(index);
+    if (args_.shortcut.mean) shortcut_owned_.load(args_, args_.shortcut, sample_, index);
   }
 
   template <class Channels>
-  __device__ void begin(const Channels&) {}
+  __device__ void begin(const Channels& channels) {
+    if (Variant::kRagged && channels.has_slab()) filler_ = filler_of(channels.walked_index());
+  }
 
-  __device__ void accumulate(Fusion, SharedAddress tile, SharedAddress, int64_t offset,
-                             int tiles_before) {
+  __device__ void accumulate(Fusion, SharedAddress tile, Spot at, int tiles_before) {
     float x[V];
-    x_.read(tile, offset, x);
+    x_.read(tile, at.offset, x);
+    at.fill_pads(x, filler_);
     Moments::add(partials, x, tiles_before);
   }
 
   template <class Channels>
   __device__ void set_totals(const Channels& channels, float2 totals) {
+    totals.y *= args_.inverse_count;
+    if (Variant::kRagged && plan_.ragged) totals = without_pads(totals);
     owned_.mean = totals.x;
-    owned_.var = totals.y * args_.inverse_count;
+    owned_.var = totals.y;
     if (args_.group > 1) {
       const float2 pooled = channels.template fold<Moments>({owned_.mean + pre_bias_, owned_.var});
       owned_.mean = pooled.x - pre_bias_;
@@ -95,26 +95,45 @@ class Forward : public Variant {
   template <class Channels>
   __device__ void prepare(const Channels& channels) {
     affine_.receive(args_, owned_, channels);
+    if (args_.shortcut.mean) shortcut_.template receive<1>(args_, shortcut_owned_, channels);
   }
 
-  __device__ void apply(Fusion fusion, SharedAddress tile, SharedAddress side_tile, int64_t offset,
+  __device__ void apply(Fusion fusion, SharedAddress tile, SharedAddress late_tile, Spot at,
                         unsigned busy_lanes) const {
     float z[V];
-    x_.read(tile, offset, z);
-#pragma unroll
-    for (int i = 0; i < V; ++i) z[i] = affine_.apply(i, affine_.center(i, z[i]));
+    x_.read(tile, at.offset, z);
+    affine_.normalize(z);
     if (fusion.residual) {
       float residual[V];
-      residual_.read(side_tile, offset, residual);
+      residual_.read(late_tile, at.offset, residual);
+      if (fusion.shortcut) shortcut_.normalize(residual);
 #pragma unroll
       for (int i = 0; i < V; ++i) z[i] += residual[i];
-      if (fusion.gate) store_gate(relu_gate(z), offset, busy_lanes);
+      if (fusion.gate) store_gate(relu_gate(z), at.offset, busy_lanes);
     }
     activate<V == 8>(fusion.activation, z);
-    store(static_cast<Y*>(args_.y) + offset, z);
+    at.template write<Y>(args_.y, z);
   }
 
  private:
+  // Pads count as values, so that every thread's count follows from its tiles. They hold a typical
+  // value of the channel, the median of three, so that taking them out again cancels little.
+  __device__ float filler_of(int64_t index) const {
+    const slab::Shape& shape = args_.shape;
+    const X* plane = static_cast<const X*>(args_.x) +
+                     (index + sample_ * (shape.outer - 1) * shape.channels) * shape.inner;
+    const int64_t quarter = shape.inner / 4;
+    const float a = plane[quarter], b = plane[2 * quarter], c = plane[3 * quarter];
+    return fmaxf(fminf(a, b), fminf(fmaxf(a, b), c));
+  }
+
+  // Of a mean, and squared deviations over the count of real values.
+  __device__ float2 without_pads(float2 padded) const {
+    const float distance = padded.x - owned_filler_, shift = distance * plan_.pads_a_value;
+    const float var = fmaf(-shift, distance + shift, padded.y);
+    return {padded.x + shift, var < 0.0f ? 0.0f : var};
+  }
+
   // Only where writes_whole_bytes holds.
   __device__ void store_gate(unsigned gate, int64_t offset, unsigned busy_lanes) const {
     if constexpr (V == 4) {
@@ -129,13 +148,14 @@ class Forward : public Variant {
   int sample_;
   Staged<X, V> x_;
   Staged<Y, V> residual_;
-  Channel owned_;
-  float pre_bias_ = 0, excess_ = 0;
-  Affine<Variant> affine_;
+  Channel owned_, shortcut_owned_;
+  float pre_bias_ = 0, excess_ = 0, filler_ = 0, owned_filler_ = 0;
+  Affine<Variant> affine_, shortcut_;
 };
 
 // Whether each byte of the gate belongs to one thread, or to two that a shuffle can join.
 bool writes_whole_bytes(const slab::Plan& plan) {
+  if (plan.ragged) return false;
   if (plan.pack != 4) return plan.pack == 8;
   if (!plan.planar) return plan.shape.channels % 8 == 0 && plan.lanes % 2 == 0;
   return plan.shape.inner % 8 == 0 && 16 % plan.lanes == 0;
@@ -172,23 +192,25 @@ __global__ void gate_from_output(const __grid_constant__ ForwardArgs args, int64
 
 cudaError_t launch(const ForwardArgs& args, const slab::Launch& launch) {
   const slab::Plan& plan = launch.plan;
-  return dispatch(args.x_dtype, args.y_dtype, plan.pack, plan.planar, [&](auto variant) {
-    using T = decltype(variant);
-    using Op = Forward<T>;
-    const bool applies = plan.stage == slab::Stage::kFused || plan.stage == slab::Stage::kApply;
-    if (!args.gate || !applies || writes_whole_bytes(plan)) return slab::launch<Op>(args, launch);
+  return dispatch(
+      args.x_dtype, args.y_dtype, {plan.pack, plan.planar, plan.ragged}, [&](auto variant) {
+        using T = decltype(variant);
+        using Op = Forward<T>;
+        const bool applies = plan.stage == slab::Stage::kFused || plan.stage == slab::Stage::kApply;
+        if (!args.gate || !applies || writes_whole_bytes(plan))
+          return slab::launch<Op>(args, launch);
 
-    ForwardArgs without_gate = args;
-    without_gate.gate = nullptr;
-    if (cudaError_t error = slab::launch<Op>(without_gate, launch)) return error;
-    cudaLaunchConfig_t config = {};
-    constexpr int kWarps = 8;
-    const int64_t warps_a_sample = ceil_div(args.gate_bytes, 32);
-    config.blockDim = kWarps * 32;
-    config.gridDim = ceil_div(args.shape.samples * warps_a_sample, kWarps);
-    config.stream = launch.stream;
-    return cudaLaunchKernelEx(&config, gate_from_output<typename T::Y>, args, warps_a_sample);
-  });
+        ForwardArgs without_gate = args;
+        without_gate.gate = nullptr;
+        if (cudaError_t error = slab::launch<Op>(without_gate, launch)) return error;
+        cudaLaunchConfig_t config = {};
+        constexpr int kWarps = 8;
+        const int64_t warps_a_sample = ceil_div(args.gate_bytes, 32);
+        config.blockDim = kWarps * 32;
+        config.gridDim = ceil_div(args.shape.samples * warps_a_sample, kWarps);
+        config.stream = launch.stream;
+        return cudaLaunchKernelEx(&config, gate_from_output<typename T::Y>, args, warps_a_sample);
+      });
 }
 
 }  // namespace jax_norm::batch_norm

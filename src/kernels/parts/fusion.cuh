@@ -8,14 +8,14 @@ namespace jax_norm {
 struct Fusion {
   Activation activation = Activation::kNone;
   bool residual = false;
-  bool gate = false;     // ReLU's signs are written or read as bits.
-  bool frozen = false;   // The statistics do not depend on x.
-  bool settles = false;  // Backward's first pass leaves the gated gradient for the second.
+  bool gate = false;      // ReLU's signs are written or read as bits.
+  bool frozen = false;    // The statistics do not depend on x.
+  bool shortcut = false;  // The residual has a norm of its own.
 };
 
 __device__ inline bool same(Fusion a, Fusion b) {
   return a.activation == b.activation && a.residual == b.residual && a.gate == b.gate &&
-         a.frozen == b.frozen && a.settles == b.settles;
+         a.frozen == b.frozen && a.shortcut == b.shortcut;
 }
 
 // Calls loop(fusion), which must be inlined. Each fusion in kCommon gets a copy without branches:

@@ -70,18 +70,13 @@ class Staged {
       : array_(static_cast<const T*>(array)),
         slot_(computed_once(bytes_before * blockDim.x + kSlotBytes * threadIdx.x)) {}
 
-  // Another array in the same place.
-  __device__ Staged of(const void* array) const {
-    Staged other = *this;
-    other.array_ = static_cast<const T*>(array);
-    return other;
-  }
-
-  __device__ void fetch(SharedAddress tile, int64_t offset, CachePolicy policy) const {
-    // A read stops at the pack's end, which may be the array's.
+  __device__ void fetch(SharedAddress tile, int64_t offset, CachePolicy policy,
+                        int elements = V) const {
+    // A read stops after those elements, where the array may end.
     const int skip = place_in_word(offset);
     const char* from = reinterpret_cast<const char*>(array_ + offset) - skip;
-    copy_async<kSlotBytes>(tile + slot_, from, skip + kBytes, policy);
+    copy_async<kSlotBytes>(tile + slot_, from, elements == 0 ? 0 : skip + elements * sizeof(T),
+                           policy);
   }
 
   __device__ void prefetch_to_l2(int64_t offset) const {
@@ -100,16 +95,6 @@ class Staged {
       w[0] = read_word(tile, offset);
     }
     widen<T>(w, values);
-  }
-
-  // As if those values had been fetched.
-  __device__ void overwrite(SharedAddress tile, int64_t offset, const float (&values)[V]) const {
-    void* to = __cvta_shared_to_generic(tile + slot_ + place_in_word(offset));
-    if constexpr (V == 1) {
-      *static_cast<T*>(to) = static_cast<T>(values[0]);
-    } else {
-      *static_cast<Pack<T, V>*>(to) = narrow<T>(values);
-    }
   }
 
   // A pack of at most 4 bytes, in the low bits. Any bits above it are zero.

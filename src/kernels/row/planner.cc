@@ -9,6 +9,8 @@ namespace jax_norm::row {
 namespace {
 
 constexpr int kMaxResidentBlocks = 16;
+constexpr int kBriefWaves =
+    5;  // With fewer, a last wave that is part empty costs more than is won.
 
 // A plan's cost is its time over that of the best conceivable one, less 1. These weights are fitted
 // to sweeps on an H100.
@@ -62,7 +64,7 @@ class Search {
     // of its places are free.
     const int64_t brief = ceil_div(steps, short_life(*plan));
     const bool is_brief = problem_.sums == 0 && side_by_side >= (choice.clustered ? 4 : 2) &&
-                          brief * chunk_blocks >= (plan->parts > 1 ? 5 : 2) * resident &&
+                          brief * chunk_blocks >= kBriefWaves * resident &&
                           brief <= INT_MAX / chunk_blocks;
     choice.chunks = is_brief ? brief : even_chunks(steps, chunk_blocks, resident);
     choice.interleaved = !is_brief;

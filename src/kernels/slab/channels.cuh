@@ -26,13 +26,20 @@ class Channels {
         shared_(shared),
         workspace_(workspace) {}
 
+  __device__ bool has_slab() const { return walk_.channels > 0; }
   __device__ bool merges() const { return role_ < V; }
   __device__ bool in_first_row() const { return merges() && walk_.row_in_warp == 0; }
   __device__ bool is_owner() const { return in_first_row() && channel_ < walk_.channels; }
 
   // Of the owned channel, in a (samples, channels) array.
   __device__ int64_t index() const {
-    return walk_.sample * plan_.shape.channels + walk_.slab_channel + channel_;
+    if (V == 1 || plan_.copies == 1) return first_index() + channel_;
+    return walk_.sample * plan_.by_real_channels.value + real_channel();
+  }
+
+  // The same of the channel that a planar thread walks. An idle one gets the slab's first.
+  __device__ int64_t walked_index() const {
+    return first_index() + (walk_.tiles > 0 ? band() * plan_.lanes + walk_.walking_lane : 0);
   }
 
   // From every thread's partials to the block's, in the owners. It overwrites the ring.
@@ -91,6 +98,32 @@ class Channels {
     return merge_rows(merger, count(0, plan_.team * rows));
   }
 
+  // A launch with copies has one round, so the next one's slots are free for their totals.
+  __device__ void post_totals(float2 totals) const {
+    if (walk_.member == 0) post(1, totals);
+  }
+
+  // From those to the real channel's, in the owners.
+  __device__ float2 pool_copies() const {
+    if (V == 1 || !is_owner()) return {};
+    const Mailbox own = mailbox(1);
+    int slots[V];
+#pragma unroll
+    for (int i = 0; i < V; ++i) {
+      const int copy = real_channel() + i * plan_.by_real_channels.value;
+      const int slab = plan_.by_slab_channels.quotient(copy);
+      const int channel = copy - slab * plan_.slab_channels;
+      const int teams_after = slab - plan_.by_slab_channels.quotient(walk_.slab_channel);
+      slots[i] = own.first_slot(teams_after * V + channel % V - role_, channel / V);
+    }
+    float2 totals[V];
+    own.collect(slots, plan_.copies, totals);
+    Merger<Reducer> merger(totals[0]);
+#pragma unroll
+    for (int i = 0; i < V; ++i) merger.add(totals[i], i < plan_.copies ? plan_.shape.outer : 0);
+    return merger.result();
+  }
+
   // Merges the owners' partials, as of one value each, over each group. All threads call it.
   template <class GroupReducer>
   __device__ float2 fold(float2 owned) const {
@@ -134,6 +167,14 @@ class Channels {
   __device__ int bands() const { return V == 1 ? plan_.bands : 1; }
   __device__ int band() const { return V == 1 ? walk_.band : 0; }
   __device__ int column() const { return band() * plan_.lanes + walk_.lane; }
+
+  __device__ int64_t first_index() const {
+    return walk_.sample * plan_.shape.channels + walk_.slab_channel;
+  }
+
+  __device__ int real_channel() const {
+    return plan_.by_real_channels.remainder(walk_.slab_channel + channel_);
+  }
 
   __device__ Mailbox mailbox(int round) const {
     return {plan_, workspace_, (walk_.team * bands() + band()) * V + role_,

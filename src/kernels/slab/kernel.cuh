@@ -2,10 +2,8 @@
 //
 // An Op supplies the arithmetic. It derives from a Variant, names its Args and Reducer, and holds
 // a thread's `partials`. Each thread builds one for each slab, and calls:
-//  - first_fusion, second_fusion: what each pass fuses.
-//  - specialize_first, specialize_second: which of those get own loops.
-//  - fetch, prefetch_to_l2: start copies for the first pass.
-//  - fetch_again, has_late, fetch_late: for the second, of what both read and of what only it does.
+//  - fusion, specialize_first, specialize_second: what is fused, and which fusions get own loops.
+//  - fetch, has_late, fetch_late, prefetch_to_l2: start copies of the inputs.
 //  - load_channel: the owner reads its channel's parameters.
 //  - begin, accumulate: the first pass.
 //  - set_totals, store_totals: the owner takes, and writes, the merged statistics.
@@ -27,7 +25,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
   extern __shared__ __align__(16) char shared[];
   const bool reduces = plan.stage == Stage::kFused || plan.stage == Stage::kReduce;
   const bool applies = plan.stage == Stage::kFused || plan.stage == Stage::kApply;
-  const bool meets = plan.stage == Stage::kFused && plan.team > 1;
+  const bool meets = plan.cooperative();
   const auto grid = cooperative_groups::this_grid();
 
   // The workspace arrives uninitialised. Each block marks its slots as old, by posting as in the
@@ -69,9 +67,14 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
       }
       passes.start_second();
     }
-    if (plan.team > 1 && plan.stage != Stage::kApply) {
+    if (plan.team > 1 && plan.stage != Stage::kApply && plan.stage != Stage::kPool) {
       if (plan.stage == Stage::kReduce) return;
       totals = channels.merge_team(round);
+    }
+    if (!Op::kPlanar && plan.copies > 1 && plan.stage != Stage::kApply) {
+      if (plan.stage != Stage::kPool) channels.post_totals(totals);
+      if (plan.stage == Stage::kReduce || plan.stage == Stage::kMerge) return;
+      totals = channels.pool_copies();
     }
 
     if (plan.stage != Stage::kApply) {

@@ -36,16 +36,36 @@ class Mailbox {
                  : "memory");
   }
 
+  // The first member's slot for a lane, in the box that is `boxes` after this one.
+  __device__ int first_slot(int boxes, int lane) const { return boxes * plan_.lines * 32 + lane; }
+
+  // Waits for the first `count` of those slots. The rest give zeros.
+  template <int N>
+  __device__ void collect(const int (&slots)[N], int count, float2 (&partials)[N]) const {
+    poll(partials, [&](uint2(&words)[N]) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) read<0>(slots_ + slots[i], count - i, words[i]);
+    });
+  }
+
   // Waits for this thread's slot in the first `count` lines from `line` on. The rest give zeros.
   template <int N>
   __device__ void collect(int line, int count, float2 (&partials)[N]) const {
     const uint64_t* first = slots_ + line * 32 + threadIdx.x % 32;
+    poll(partials, [&](uint2(&words)[N]) {
+      read(first, count, words, std::make_integer_sequence<int, N>{});
+    });
+  }
+
+ private:
+  template <int N, class Read>
+  __device__ void poll(float2 (&partials)[N], Read read_all) const {
     uint2 words[N];
 #pragma unroll
     for (int i = 0; i < N; ++i) words[i] = {0, phase_};
     uint32_t stale;
     do {
-      read(first, count, words, std::make_integer_sequence<int, N>{});
+      read_all(words);
       stale = 0;
 #pragma unroll
       for (int i = 0; i < N; ++i) stale |= words[i].y ^ phase_;
@@ -57,7 +77,6 @@ class Mailbox {
     }
   }
 
- private:
   // With the offset inside the instruction, one address serves all lines.
   template <int kLine>
   __device__ static void read(const uint64_t* first, int count, uint2& words) {

@@ -12,13 +12,19 @@ constexpr int64_t kMaxGrid = std::numeric_limits<int>::max();
 // DRAM would idle for about three microseconds while a team meets. This much keeps it busy.
 constexpr int kAheadBytes = 80 * 1024;
 
-int64_t inner_packs(const Plan& plan) { return plan.planar ? plan.shape.inner / plan.pack : 1; }
+// A ragged plane gets as many as it would need if it started as late in a pack as any does.
+int64_t inner_packs(const Plan& plan) {
+  const int64_t inner = plan.shape.inner;
+  return plan.planar ? ceil_div(inner + plan.pack - std::gcd<int64_t>(inner, plan.pack), plan.pack)
+                     : 1;
+}
 
 Step step_of(const Plan& plan, int64_t positions) {
   const Shape& shape = plan.shape;
   const int64_t outer = positions / inner_packs(plan), inner = positions % inner_packs(plan);
   const int64_t offset = outer * shape.channels * shape.inner + inner * plan.pack;
-  return {offset, offset + (shape.channels - 1) * shape.inner, inner, inner_packs(plan) - inner};
+  const int64_t to_next_plane = shape.channels * shape.inner - inner_packs(plan) * plan.pack;
+  return {offset, offset + to_next_plane, inner, inner_packs(plan) - inner};
 }
 
 bool divide_work(Plan& plan) {
@@ -36,6 +42,8 @@ bool divide_work(Plan& plan) {
   if (slabs * plan.team > kMaxGrid - 16 * kMaxBlocks) return false;
   plan.by_slabs_per_sample = Divisor::of(slabs_per_sample);
   plan.by_lanes = Divisor::of(plan.lanes);
+  plan.by_slab_channels = Divisor::of(plan.slab_channels);
+  plan.by_real_channels = Divisor::of(plan.copies > 1 ? shape.channels / plan.copies : 1);
   plan.slabs = slabs;
   return true;
 }
@@ -53,7 +61,8 @@ bool share_out_slabs(Plan& plan, const Device& device) {
   plan.rounds = plan.stage == Stage::kFused ? ceil_div(plan.slabs, resident) : 1;
   plan.teams = ceil_div(plan.slabs, plan.rounds);
   plan.by_teams = Divisor::of(plan.teams);
-  if (plan.team == 1 || plan.stage == Stage::kApply) return true;
+  if (!plan.posts() || plan.stage == Stage::kApply) return true;
+  if (plan.copies > 1 && plan.rounds > 1) return false;  // All copies must be in work at once.
   const int64_t boxes = int64_t{plan.teams} * plan.bands * plan.pack_channels();
   return plan.teams * plan.team <= kMaxBlocks &&
          2 * boxes * plan.lines * 32 * kPartialBytes <= kWorkspaceBytes;
@@ -64,6 +73,7 @@ bool lay_out_walk(Plan& plan) {
   plan.warp_rows = 32 / plan.lanes;
   plan.by_warp_rows = Divisor::of(plan.warp_rows);
   plan.lines = ceil_div(plan.team, plan.warp_rows);
+  plan.pads_a_value = 1.0 * inner_packs(plan) * plan.pack / plan.shape.inner - 1;
   const int64_t positions = plan.shape.outer * inner_packs(plan);
   const int64_t rows = int64_t{plan.team} * plan.block_rows();
   if (positions / rows > kMaxGrid / 2) return false;
@@ -80,11 +90,11 @@ bool lay_out_shared_memory(Plan& plan, const Problem& problem, const Device& dev
   const int depth = depth_for(problem.pack * problem.element_bytes);
   const int ring = std::min(depth, plan.tiles);
   plan.tile_bytes = problem.kept_bytes * plan.threads();
-  plan.side_tile_bytes = problem.side_bytes * plan.threads();
+  plan.late_tile_bytes = problem.late_bytes * plan.threads();
   const int table_entries = 32 * plan.bands * pack_channels;
   plan.fold_start = kTables * kTableRows * table_entries * sizeof(float);
-  plan.side_start = plan.fold_start + (plan.group > 1 ? table_entries * kPartialBytes : 0);
-  plan.pinned_start = plan.side_start + ring * plan.side_tile_bytes;
+  plan.late_start = plan.fold_start + (plan.group > 1 ? table_entries * kPartialBytes : 0);
+  plan.pinned_start = plan.late_start + ring * plan.late_tile_bytes;
 
   // The threads' partials take the ring's place between the passes.
   const int partials_bytes = plan.threads() * pack_channels * kPartialBytes;
@@ -110,7 +120,9 @@ std::optional<Plan> lay_out(const Problem& problem, const Device& device, Stage 
   plan.stage = stage;
   plan.pack = problem.pack;
   plan.group = problem.group;
+  plan.copies = problem.copies;
   plan.planar = problem.shape.inner > 1;
+  plan.ragged = plan.planar && problem.shape.inner % problem.pack != 0;
   const bool fits = divide_work(plan) && lay_out_walk(plan) &&
                     lay_out_shared_memory(plan, problem, device) && share_out_slabs(plan, device);
   return fits ? std::optional(plan) : std::nullopt;

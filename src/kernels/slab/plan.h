@@ -9,6 +9,10 @@
 // A warp is rows of `lanes` threads. The threads of a row share a position and differ in channel.
 // Where a pack has one channel, a block's warps may form *layers* of several *bands*, which also
 // differ in channel. A slab is made of whole *groups*, whose channels share their statistics.
+//
+// Two things give whole packs to arrays of odd sizes. Where inner is 1, a few rows may be taken as
+// one, which then has several *copies* of each channel, whose statistics are pooled. Otherwise a
+// plane may be *ragged*: packs stay aligned in memory, and those at its ends have *pads*.
 #pragma once
 
 #include <compare>
@@ -45,6 +49,7 @@ enum class Stage {
   kFused,   // Reduce, meet, apply.
   kReduce,  // Reduce. A team of several blocks leaves its partials in the workspace.
   kMerge,   // Merge those partials.
+  kPool,    // Pool the totals that either of those two left there for a channel's copies.
   kApply,   // Apply statistics that are given.
 };
 
@@ -54,10 +59,11 @@ struct Problem {
   int pack;           // Elements that a thread moves at once.
   int element_bytes;  // Of the narrowest activation-sized array.
   int kept_bytes;     // Shared memory a thread and tile, for the inputs that both passes read.
-  int side_bytes;     // The same for the inputs that only one pass reads.
+  int late_bytes;     // The same for the inputs that only the second pass reads.
   int written_bytes;  // Of output, a thread and tile.
   bool has_residual;
-  int group = 1;  // Channels in each.
+  int group = 1;   // Channels in each.
+  int copies = 1;  // `shape` counts them as channels.
   auto operator<=>(const Problem&) const = default;
 };
 
@@ -84,6 +90,11 @@ struct Plan : Choice {
   int pack;
   bool planar;  // A pack lies along the inner axis, in one channel, rather than across channels.
 
+  bool ragged;
+  float pads_a_value;
+  int copies;
+  Divisor by_real_channels, by_slab_channels;
+
   int group;
   int layers;
   int slab_channels;
@@ -103,17 +114,20 @@ struct Plan : Choice {
   int pinned;  // The first tiles, which stay in shared memory until the second pass.
   int ahead;   // Tiles of the next round that start towards L2 while the team meets.
 
-  // Shared memory holds the tables, the groups' terms, the side inputs' ring, the pinned tiles, and
+  // Shared memory holds the tables, the groups' terms, the late inputs' ring, the pinned tiles, and
   // the others' ring.
-  int tile_bytes, side_tile_bytes;
-  int fold_start, side_start, pinned_start, ring_start, ring_last;
+  int tile_bytes, late_tile_bytes;
+  int fold_start, late_start, pinned_start, ring_start, ring_last;
   int shared_bytes;
 
   int pack_channels() const { return planar ? 1 : pack; }
   int block_rows() const { return layers * warp_rows; }
   int threads() const { return warps * 32; }
-  int blocks() const { return stage == Stage::kMerge ? teams : teams * team; }
-  bool cooperative() const { return stage == Stage::kFused && team > 1; }
+  int blocks() const {
+    return stage == Stage::kMerge || stage == Stage::kPool ? teams : teams * team;
+  }
+  JAX_NORM_ANYWHERE bool posts() const { return team > 1 || copies > 1; }
+  JAX_NORM_ANYWHERE bool cooperative() const { return stage == Stage::kFused && posts(); }
 };
 
 // Nothing, if the choice does not fit the device.

@@ -60,7 +60,7 @@ double estimate(const Problem& problem, const Device& device, const Plan& plan) 
 
   const Shape& shape = problem.shape;
   const double packs = 1.0 * shape.samples * shape.outer * shape.channels * shape.inner / plan.pack;
-  const int applied = plan.stage == Stage::kReduce ? 0 : problem.side_bytes + problem.written_bytes;
+  const int applied = plan.stage == Stage::kReduce ? 0 : problem.late_bytes + problem.written_bytes;
   const double unpinned = is_fused ? 1 - static_cast<double>(plan.pinned) / plan.tiles : 0;
   const double reread = unpinned * packs * problem.kept_bytes;
   const double moved = packs * (problem.kept_bytes + applied) + kSecondRead * reread +
@@ -87,6 +87,7 @@ double estimate(const Problem& problem, const Device& device, const Plan& plan) 
   if (plan.team > 1 && plan.stage != Stage::kApply) {
     overhead += kMeeting * (is_fused ? 1 : 3) + kPartialRead * plan.team * plan.slab_channels;
   }
+  if (plan.copies > 1 && plan.stage != Stage::kApply) overhead += kMeeting;
   // The two limits overlap, but not perfectly.
   return std::hypot(dram, busiest) + waves * overhead;
 }
@@ -130,12 +131,6 @@ std::vector<Choice> block_shapes(const Problem& problem) {
     }
   }
   return choices;
-}
-
-int choose_pack(const Shape& shape, int widest_element_bytes, bool aligned) {
-  const int64_t minor = shape.inner > 1 ? shape.inner : shape.channels;
-  if (!aligned || minor % 4 != 0) return 1;
-  return widest_element_bytes == 2 && minor % 8 == 0 ? 8 : 4;
 }
 
 std::optional<Plan> make_plan(const Problem& problem, const Device& device, Stage stage) {

@@ -5,6 +5,7 @@
 #include "kernels/parts/reduce.cuh"
 #include "kernels/parts/staging.cuh"
 #include "kernels/slab/plan.h"
+#include "kernels/slab/spot.cuh"
 
 namespace jax_norm::slab {
 
@@ -83,7 +84,8 @@ __device__ void prefetch(const Plan& plan, const Walk& walk, const Op& op) {
   Cursor at = walk.start;
 #pragma unroll 1
   for (int t = 0; t < min(plan.ahead, walk.tiles); ++t) {
-    op.prefetch_to_l2(at.offset);
+    // A ragged plane's last pack may lie past the array's end.
+    if (!Op::kRagged || at.inner * Op::kPack < plan.shape.inner) op.prefetch_to_l2(at.offset);
     at.advance<Op::kPlanar>(plan.next_tile);
   }
 }
@@ -103,7 +105,7 @@ class Passes {
     fetch_tile_ = plan_.pinned_start;
 #pragma unroll 4
     for (int t = 0; t < kDepth; ++t) {
-      fetch_forwards(op_.first_fusion(), t, t < plan_.pinned ? last_use() : later_use());
+      fetch_forwards(op_.fusion(), t, t < plan_.pinned ? last_use() : later_use());
     }
   }
 
@@ -115,7 +117,7 @@ class Passes {
 #pragma unroll 1
         for (; t < end; ++t) {
           await_copies<kDepth - 1>();
-          if (t < walk_.tiles) op_.accumulate(fusion, shared_ + tile, side_tile(t), at.offset, t);
+          if (t < walk_.tiles) op_.accumulate(fusion, shared_ + tile, spot(at), t);
           at.advance<Op::kPlanar>(plan_.next_tile);
           tile = after(tile);
           fetch_forwards(fusion, t + kDepth, policy);
@@ -125,13 +127,12 @@ class Passes {
 #pragma unroll 1
         for (; t < plan_.pinned - kDepth; ++t) {
           await_copies<kDepth - 1>();
-          if (walk_.tiles > 0) op_.accumulate(fusion, shared_ + tile, side_tile(t), at.offset, t);
+          if (walk_.tiles > 0) op_.accumulate(fusion, shared_ + tile, spot(at), t);
           at.advance<Op::kPlanar>(plan_.next_tile);
           fetch_tile_ = tile + kDepth * plan_.tile_bytes;
           tile += plan_.tile_bytes;
-          if (t + kDepth < walk_.tiles) {
-            op_.fetch(fusion, shared_ + fetch_tile_, side_tile(t), fetching_.offset, last_use());
-          }
+          if (t + kDepth < walk_.tiles)
+            op_.fetch(fusion, shared_ + fetch_tile_, spot(fetching_), last_use());
           commit_copies();
           fetching_.advance<Op::kPlanar>(plan_.next_tile);
         }
@@ -149,9 +150,9 @@ class Passes {
 
   __device__ void start_second() {
     fetching_ = end();
-    if (plan_.pinned == plan_.tiles && !Op::has_late(op_.second_fusion())) return;
+    if (plan_.pinned == plan_.tiles && plan_.late_tile_bytes == 0) return;
 #pragma unroll 4
-    for (int i = 1; i <= kDepth; ++i) fetch_backwards(op_.second_fusion(), plan_.tiles - i);
+    for (int i = 1; i <= kDepth; ++i) fetch_backwards(op_.fusion(), plan_.tiles - i);
   }
 
   __device__ void finish_second() {
@@ -161,7 +162,7 @@ class Passes {
       const auto apply = [&](SharedAddress tile) __attribute__((always_inline)) {
         const unsigned busy_lanes =
             Op::kPack == 4 && fusion.gate ? __ballot_sync(kWholeWarp, t < walk_.tiles) : 0;
-        if (t < walk_.tiles) op_.apply(fusion, tile, side_tile(t), at.offset, busy_lanes);
+        if (t < walk_.tiles) op_.apply(fusion, tile, late_tile(t), spot(at), busy_lanes);
         at.retreat<Op::kPlanar>(plan_.next_tile);
       };
       if (!kHasOwnLoops || Op::has_late(fusion)) {
@@ -178,7 +179,7 @@ class Passes {
       for (; t >= plan_.pinned; --t) {
         await_copies<kDepth - 1>();
         apply(ring_tile(t));
-        if (t >= first_to_fetch) op_.fetch_again(fusion, ring_tile(t), fetching_.offset);
+        if (t >= first_to_fetch) op_.fetch(fusion, ring_tile(t), spot(fetching_), last_use());
         commit_copies();
         fetching_.retreat<Op::kPlanar>(plan_.next_tile);
       }
@@ -195,9 +196,7 @@ class Passes {
   static constexpr bool kHasOwnLoops = Op::kPack * Op::kElementBytes == 16;
 
   __device__ void fetch_forwards(Fusion fusion, int t, CachePolicy policy) {
-    if (t < walk_.tiles) {
-      op_.fetch(fusion, shared_ + fetch_tile_, side_tile(t), fetching_.offset, policy);
-    }
+    if (t < walk_.tiles) op_.fetch(fusion, shared_ + fetch_tile_, spot(fetching_), policy);
     commit_copies();
     fetching_.advance<Op::kPlanar>(plan_.next_tile);
     fetch_tile_ = after(fetch_tile_);
@@ -205,11 +204,17 @@ class Passes {
 
   __device__ void fetch_backwards(Fusion fusion, int t) {
     if (t >= plan_.pinned && t < walk_.tiles) {
-      op_.fetch_again(fusion, ring_tile(t), fetching_.offset);
+      op_.fetch(fusion, ring_tile(t), spot(fetching_), last_use());
     }
-    if (t >= 0 && t < walk_.tiles) op_.fetch_late(fusion, side_tile(t), fetching_.offset);
+    if (t >= 0 && t < walk_.tiles) {
+      op_.fetch_late(fusion, late_tile(t), spot(fetching_), last_use());
+    }
     commit_copies();
     fetching_.retreat<Op::kPlanar>(plan_.next_tile);
+  }
+
+  __device__ Spot<Op::kPack, Op::kRagged> spot(Cursor at) const {
+    return {at.offset, static_cast<int>(at.inner), static_cast<int>(plan_.shape.inner)};
   }
 
   __device__ Cursor end() const {
@@ -232,8 +237,8 @@ class Passes {
     return shared_ + plan_.ring_start + min(place, place & (kDepth - 1)) * plan_.tile_bytes;
   }
 
-  __device__ SharedAddress side_tile(int t) const {
-    return shared_ + plan_.side_start + (t & (kDepth - 1)) * plan_.side_tile_bytes;
+  __device__ SharedAddress late_tile(int t) const {
+    return shared_ + plan_.late_start + (t & (kDepth - 1)) * plan_.late_tile_bytes;
   }
 
   const Plan& plan_;
