@@ -54,6 +54,7 @@ def record(action: Callable[[], Any]) -> list[tuple[str, float]]:
     """Every kernel, copy and fill that the process runs on the GPU: (name, microseconds)."""
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
+    options.enable_hlo_proto = False  # Of every compiled program, which takes long.
     with tempfile.TemporaryDirectory() as folder:
         jax.profiler.start_trace(folder, profiler_options=options)
         try:

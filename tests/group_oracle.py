@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from oracle import bf16, f16, f32
-from row_oracle import RowCase
+from row_oracle import RowCase, normalized, summed_to
 
 import jax_norm
 
@@ -61,7 +61,31 @@ class GroupCase(RowCase):
             "y": jax_norm.group_norm(**inputs, num_groups=self.groups, **options)
         }
 
-    def formula(self, mask=True, rounded_sum=None, activate=True):
+    def by_hand(self, inputs, mask, rounded_sum):
+        groups = self.groups or self.channels
+        a = {name: array if name == "x" else self.spread(array) for name, array in inputs.items()}
+
+        def grouped(array):
+            array = np.moveaxis(np.broadcast_to(array, self.shape), self.axis, 1)
+            return array.reshape(len(array), groups, math.prod(self.shape[1:]) // groups)
+
+        def ungrouped(array):
+            return np.moveaxis(array.reshape(np.moveaxis(a["x"], self.axis, 1).shape), 1, self.axis)
+
+        x = grouped(a["x"] + a.get("pre_bias", 0))
+        n, through_norm = normalized(x, -1, grouped(mask), True, self.epsilon)
+        n = ungrouped(n)
+        z = n * a.get("scale", 1) + a.get("bias", 0)
+
+        def backward(given):
+            dz = given["y"] * a.get("post_scale", 1)
+            g = dict(post_bias=given["y"], post_scale=given["y"] * z, bias=dz, scale=dz * n)
+            g["x"] = g["pre_bias"] = ungrouped(through_norm(grouped(dz * a.get("scale", 1))))
+            return {name: summed_to(a[name], g[name], self.shape) for name in a}
+
+        return {"y": z * a.get("post_scale", 1) + a.get("post_bias", 0)}, backward
+
+    def formula(self):
         groups = self.groups or self.channels
 
         def grouped(array):
@@ -71,13 +95,12 @@ class GroupCase(RowCase):
         def run(inputs):
             given = {name: self.spread(inputs[name]) for name in UNET if name in inputs}
             x = grouped(inputs["x"] + given.get("pre_bias", 0))
-            where = None if mask is True else grouped(mask)
-            x -= x.mean(-1, keepdims=True, where=where)
-            x /= jnp.sqrt((x**2).mean(-1, keepdims=True, where=where) + self.epsilon)
+            x -= x.mean(-1, keepdims=True)
+            x /= jnp.sqrt((x**2).mean(-1, keepdims=True) + self.epsilon)
             z = jnp.moveaxis(x.reshape(jnp.moveaxis(inputs["x"], self.axis, 1).shape), 1, self.axis)
             z = z * given.get("scale", 1) + given.get("bias", 0)
             z = z * given.get("post_scale", 1) + given.get("post_bias", 0)
-            return {"y": getattr(jax.nn, self.activation)(z) if activate and self.activation else z}
+            return {"y": getattr(jax.nn, self.activation)(z) if self.activation else z}
 
         return run
 

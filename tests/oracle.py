@@ -106,13 +106,9 @@ class Case:
 
         rng = np.random.default_rng(seed)
         dy = np.asarray(rng.standard_normal(x.shape, np.float32))
-        y, slope = z, 1
+        y, slope = activated(z, self.activation)
         if self.activation == "relu":
-            y, slope = np.maximum(z, 0), z > 0
             dy[(z != 0) & (abs(z) < 1e-3)] = 0  # Rounding decides these signs.
-        elif self.activation == "silu":
-            sigmoid = 0.5 + 0.5 * np.tanh(z / 2)
-            y, slope = z * sigmoid, sigmoid + z * sigmoid * (1 - sigmoid)
         outputs, given_gradients = {"y": y}, {"y": dy.astype(self.out_dtype or self.dtype)}
 
         g = given_gradients["y"].astype(np.float64) * slope
@@ -128,6 +124,14 @@ class Case:
             dx = dx + weight * 2 * centered * self.spread(dvar + given_gradients["var"])
         gradients = dict(x=dx, scale=dscale, bias=dbias, residual=g, mean=dmean, var=dvar)
         return outputs, given_gradients, {name: gradients[name] for name in inputs}
+
+
+def activated(z, activation):
+    """And the slope."""
+    if activation == "silu":
+        sigmoid = 0.5 + 0.5 * np.tanh(z / 2)
+        return z * sigmoid, sigmoid + z * sigmoid * (1 - sigmoid)
+    return (np.maximum(z, 0), z > 0) if activation else (z, 1)
 
 
 def pull_back(function, inputs, gradients):

@@ -7,7 +7,7 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from oracle import assert_close, bf16, f16, f32, pull_back
+from oracle import activated, assert_close, bf16, f16, f32, pull_back
 
 import jax_norm
 
@@ -107,8 +107,8 @@ class RowCase:
 
         return run
 
-    def formula(self, mask=True, rounded_sum=None, activate=True):
-        """The same in plain words. The norm is that of `rounded_sum`, where that is given."""
+    def formula(self):
+        """The same in plain JAX, for transforms."""
         axes = [axis % len(self.shape) for axis in self.axes]
         rates = self.rate, self.rate if self.parallel_rate is None else self.parallel_rate
 
@@ -117,8 +117,7 @@ class RowCase:
             return jnp.expand_dims(array, others) if array.ndim == len(axes) else array
 
         def mean(array):
-            weights = np.broadcast_to(mask, self.shape) if mask is not True else None
-            return array.mean(axes, keepdims=True, where=weights)
+            return array.mean(axes, keepdims=True)
 
         def run(inputs):
             total = 0
@@ -129,8 +128,6 @@ class RowCase:
             total = total * inputs.get("row_scale", 1) * inputs.get("layer_scale", 1)
             total += inputs.get("residual", 0)
             outputs = {"sum": total} if self.adds else {}
-            if rounded_sum is not None:
-                total += jax.lax.stop_gradient(rounded_sum - total)
             if self.norm == "layer":
                 total -= mean(total)
             normalized = total / jnp.sqrt(mean(total**2) + self.epsilon)
@@ -142,8 +139,9 @@ class RowCase:
                     z *= spread(inputs[prefix + "scale"]) + self.scale_offset
                 if prefix + "bias" in inputs:
                     z += spread(inputs[prefix + "bias"])
-                is_active = activate and self.activation
-                outputs[prefix + "y"] = getattr(jax.nn, self.activation)(z) if is_active else z
+                outputs[prefix + "y"] = (
+                    getattr(jax.nn, self.activation)(z) if self.activation else z
+                )
             return outputs
 
         return run
@@ -155,22 +153,74 @@ class RowCase:
         """
         rng = np.random.default_rng(1)
         given = {name: rng.standard_normal(self.shape, f32) for name in used or outputs}
-        with in_float64():
-            wide = {name: np.asarray(array, np.float64) for name, array in inputs.items()}
-            total = np.asarray(outputs["sum"], np.float64) if self.adds else None
-            if self.activation == "relu":  # Rounding decides the signs near 0.
-                z = jax.jit(lambda w, t: self.formula(mask, t, activate=False)(w))(wide, total)
-                for name in given.keys() - {"sum"}:
-                    given[name][(z[name] != 0) & (abs(z[name]) < 1e-3)] = 0
+        wide = {name: np.asarray(array, np.float64) for name, array in inputs.items()}
+        total = np.asarray(outputs["sum"], np.float64) if self.adds else None
+        with np.errstate(all="ignore"):
+            expected, backward = self.by_hand(wide, mask, total)
+            slopes = {"sum": 1}
+            for name in given.keys() - {"sum"}:
+                if self.activation == "relu":  # Rounding decides the signs near 0.
+                    given[name][(expected[name] != 0) & (abs(expected[name]) < 1e-3)] = 0
+                expected[name], slopes[name] = activated(expected[name], self.activation)
             given = {name: array.astype(outputs[name].dtype) for name, array in given.items()}
+            gradients = backward({n: a.astype(np.float64) * slopes[n] for n, a in given.items()})
+        gradients = {n: gradients[n].reshape(array.shape) for n, array in inputs.items()}
+        return {name: expected[name] for name in given}, given, gradients
 
-            @jax.jit
-            def run(wide, total, given):
-                return pull_back(only(given, self.formula(mask, total)), wide, given)
+    def by_hand(self, inputs, mask, rounded_sum):
+        """In NumPy: the outputs before their activation, and the map of their gradients."""
+        axes = tuple(axis % len(self.shape) for axis in self.axes)
+        others = [axis for axis in range(len(self.shape)) if axis not in axes]
+        a = {n: np.expand_dims(v, others) if v.ndim == len(axes) else v for n, v in inputs.items()}
+        rates = self.rate, self.rate if self.parallel_rate is None else self.parallel_rate
+        gains = [kept(self.shape, r, i) / (1 - r) if r else 1 for i, r in enumerate(rates)]
+        branches = (a["x"] + a.get("pre_bias", 0)) * gains[0] + a.get("parallel_x", 0) * gains[1]
+        row_scale, layer_scale = a.get("row_scale", 1), a.get("layer_scale", 1)
+        total = branches * row_scale * layer_scale + a.get("residual", 0)
+        x = total if rounded_sum is None else rounded_sum
+        n, through_norm = normalized(x, axes, mask, self.norm == "layer", self.epsilon)
+        scales = {
+            prefix: a[prefix + "scale"] + self.scale_offset if prefix + "scale" in a else 1
+            for prefix in ("", "parallel_")
+        }
+        outputs = {p + "y": n * scale + a.get(p + "bias", 0) for p, scale in scales.items()}
 
-            wide_given = {name: array.astype(np.float64) for name, array in given.items()}
-            expected, gradients = jax.device_get(run(wide, total, wide_given))
-        return expected, given, gradients
+        def backward(given):
+            g, dn = {}, np.zeros(self.shape)
+            for prefix, scale in scales.items():
+                dz = given.get(prefix + "y", 0)
+                g |= {prefix + "scale": dz * n, prefix + "bias": dz}
+                dn += dz * scale
+            dtotal = g["residual"] = through_norm(dn) + given.get("sum", 0)
+            g["row_scale"] = dtotal * branches * layer_scale
+            g["layer_scale"] = dtotal * branches * row_scale
+            g["x"], g["parallel_x"] = (dtotal * row_scale * layer_scale * gain for gain in gains)
+            g["pre_bias"] = g["x"]
+            return {name: summed_to(a[name], g[name], self.shape) for name in a}
+
+        return outputs | {"sum": total}, backward
+
+
+def normalized(x, axes, mask, centered, epsilon):
+    """And the map from its gradient to x's."""
+    count = np.broadcast_to(mask, x.shape).sum(axes, keepdims=True)
+    weights = mask / np.maximum(count, 1)
+    if centered:
+        x = x - (weights * x).sum(axes, keepdims=True)
+    inverse_std = ((weights * x**2).sum(axes, keepdims=True) + epsilon) ** -0.5
+    n = x * inverse_std
+
+    def backward(g):
+        sums = n * (g * n).sum(axes, keepdims=True) + centered * g.sum(axes, keepdims=True)
+        return (g - weights * sums) * inverse_std
+
+    return n, backward
+
+
+def summed_to(array, gradient, shape):
+    """The gradient of an array that was broadcast to that shape."""
+    sizes = (1,) * (len(shape) - array.ndim) + array.shape
+    return np.broadcast_to(gradient, shape).sum(tuple(i for i, n in enumerate(sizes) if n == 1))
 
 
 def only(names, function):
@@ -181,14 +231,18 @@ def check(case, implementation, inputs=None, *, tolerance=1e-5, used=None, wante
     """Compares the `used` outputs and the `wanted` gradients with float64, and returns them."""
     inputs = case.draw() if inputs is None else inputs
     function = case.function(implementation, **more)
-    outputs = (jax.jit(function) if case.adds else jax.jit(function).eval_shape)(inputs)
-    expected, given, gradients = case.expect(inputs, outputs, more.get("mask", True), used)
 
     @jax.jit
     def run(inputs, given):
         moving = {name: inputs[name] for name in wanted or inputs}
         return pull_back(only(given, lambda moved: function(inputs | moved)), moving, given)
 
+    outputs = jax.eval_shape(function, inputs)
+    if case.adds and used:
+        outputs = jax.jit(function)(inputs)
+    elif case.adds:  # This spares a compilation.
+        outputs, _ = run(inputs, {n: np.zeros(y.shape, y.dtype) for n, y in outputs.items()})
+    expected, given, gradients = case.expect(inputs, outputs, more.get("mask", True), used)
     actual = run(inputs, given)
     assert_close(actual[0], expected, tolerance, "output")
     for name, gradient in actual[1].items():

@@ -28,7 +28,7 @@ def row(seed, size):
     return row_oracle.check, row_oracle.random_case(seed, size, [width])
 
 
-COUNTS = {batch: 1400, group: 400, row: 600}
+COUNTS = {batch: 1000, group: 600, row: 800}
 
 
 @pytest.mark.parametrize(

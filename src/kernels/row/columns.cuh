@@ -74,8 +74,11 @@ class Tables {
  private:
   __device__ bool is_ragged() const { return Share<K>::kMayBeRagged && plan_.shape.width % 4 != 0; }
 
+  // Made anew at each use. The compiler would keep every table's address, and spill for that.
   __device__ SharedAddress table(const Array& parameter) const {
-    return first_ + parameter.slot * plan_.table_bytes;
+    SharedAddress first = first_;
+    asm volatile("" : "+r"(first));
+    return first + parameter.slot * plan_.table_bytes;
   }
 
   const Plan& plan_;
