@@ -180,12 +180,13 @@ def random_case(seed, max_elements=40_000):
     def pick(*options):
         return options[rng.integers(len(options))]
 
-    channels = pick(1, 3, 4, 8, 12, 24, 37, 64, 72, 200, 520)
+    channels = pick(1, 3, 4, 8, 12, 24, 37, 64, 72, 128, 192, 200, 520)
     inner = pick((), (), (), (2,), (5,), (7, 7), (12,), (19, 19), (8, 8), (1000,))
     room = max(4, max_elements // (channels * int(np.prod(inner))))
     dtype, out_dtype = pick(*[(d, None) for d in (f32, bf16, f16)] * 2, (bf16, f32), (f32, f16))
+    rows = int(rng.integers(max(4, room // 8), room + 1))
     return Case(
-        (int(rng.integers(max(4, room // 8), room + 1)), channels, *inner),
+        (rows // 128 * 128 or rows if pick(False, True) else rows, channels, *inner),
         axes=(1,),
         dtype=dtype,
         out_dtype=out_dtype,
@@ -194,6 +195,8 @@ def random_case(seed, max_elements=40_000):
         parameters=pick(("scale", "bias"), ("scale", "bias"), ("scale",), ("bias",), ()),
         parameter_dtype=pick(f32, dtype),
         frozen=pick(False, False, False, True),
+        # Among very few values, their rounding can decide the result.
+        epsilon=1e-5 if rows * np.prod(inner) > 8 else 0.1,
     )
 
 

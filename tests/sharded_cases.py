@@ -19,6 +19,7 @@ GROUP = GroupCase((8, 40, 16), groups=2, arrays=UNET, activation="silu")
 SPLIT = {
     "batch": (BATCH, P(BOTH)),
     "batch on one axis": (BATCH, P("a")),
+    "batch tiled": (Case((16, 16, 128), activation="relu", residual=True), P(BOTH)),
     "batch nchw silu": (Case((8, 4, 36), (1,), activation="silu", residual=True), P(BOTH)),
     "batch inference": (Case((16, 5, 32), activation="relu", residual=True, frozen=True), P(BOTH)),
     "group": (GROUP, P(BOTH)),

@@ -147,6 +147,10 @@ CASTS = {
         ["cast cast relu cast"],
     ),
     "into a sum": (lambda x, r, s: layer(r + jnp.tanh(x.astype(bf16)), s), ["add cast"]),
+    "not a last one that widens": (
+        lambda x, r, s: relu(batch(x.astype(bf16), s)).astype(f32),
+        ["cast relu"],
+    ),
     "projections": (projections, ["cast"]),
 }
 LEFT = {

@@ -44,6 +44,7 @@ def test_random_large_cases(seed):
         Case((21, 13, 49), (1,), bf16, "relu", True),
         Case((3, 5, 2001), (1,), activation="relu", residual=True),
         Case((8000, 37), dtype=bf16, activation="relu", residual=True),
+        Case((1280, 320), dtype=bf16, activation="relu", residual=True),
     ],
     ids=str,
 )
@@ -60,7 +61,7 @@ def test_ragged_edges(case):
         Case((2004, 267), dtype=bf16, activation="silu", residual=True, parameter_dtype=bf16),
         Case((200_000, 3), activation="relu"),
         Case((10_002, 58), activation="relu", residual=True, frozen=True),
-        Case((40_000, 36), dtype=bf16, activation="relu", residual=True),
+        Case((120_000, 36), dtype=bf16, activation="relu", residual=True),
         Case((96, 2051), dtype=bf16),
     ],
     ids=str,

@@ -194,6 +194,14 @@ def test_eager(implementation, disable_jit, case):
     jax.tree.map(assert_close, actual, jax.device_get(expected))
 
 
+@pytest.mark.parametrize("transform", [jvp, gradient_penalty, grad_of_vmap])
+@pytest.mark.parametrize("channels", [128, 320])
+def test_a_tiled_gate_passes_between_kernels_and_plain_jax(implementation, transform, channels):
+    test_transform(
+        implementation, transform, Case((128, channels), activation="relu", residual=True)
+    )
+
+
 def test_vmap_over_nothing(implementation):
     outputs = jax.vmap(Case((4, 8)).function(implementation))({"x": jnp.zeros((0, 4, 8))})
     assert outputs["y"].shape == (0, 4, 8) and outputs["mean"].shape == (0, 8)

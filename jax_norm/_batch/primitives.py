@@ -11,7 +11,8 @@ from jax.core import ShapedArray
 
 from jax_norm._batch import reference, shards
 from jax_norm._batch.shards import MOMENTS, SUMS
-from jax_norm._core.kernel import Arrays, Kernel, Names, Shards, resized
+from jax_norm._core import path
+from jax_norm._core.kernel import Arrays, Call, Kernel, Names, Shards, resized
 from jax_norm._core.primitive import Primitive
 
 
@@ -27,6 +28,12 @@ def _describe(name: str, x: ShapedArray, options: reference.Options) -> ShapedAr
 
 def _workspace_bytes(native: ModuleType, shape: Any, results: Names, options: Any) -> int:
     return native.SLAB_WORKSPACE_BYTES
+
+
+def _for_xla(call: Call, size: int) -> Call | None:
+    options: Any = call.options
+    is_inference = options.frozen and call.results == ("y",)
+    return call if is_inference and size <= path.SMALL_FOR_ONE_LAUNCH else None
 
 
 def slab_primitive(
@@ -49,6 +56,7 @@ def slab_primitive(
             written,
             gradients,
             compact=("scale", "bias", "pre_bias", "residual_scale", "residual_bias"),
+            for_xla=_for_xla,
         )
     )
 

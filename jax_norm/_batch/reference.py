@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_norm._batch import tiles
 from jax_norm._core import activation as act
 from jax_norm._core import checks, moments
 from jax_norm._core.kernel import Arrays
@@ -25,6 +26,7 @@ class Options:
     dtype: np.dtype  # Of y and the residual.
     frozen: bool = False  # The statistics do not depend on x.
     has_shortcut: bool = False  # The residual has a norm of its own, whose names it prefixes.
+    tiled_gate: bool = False
     count: int = 0  # For backward_apply: the values behind a channel's statistics, on all devices.
     group: int = 1  # For group norm: the channels that share statistics.
 
@@ -34,6 +36,7 @@ class Options:
             "activation": self.activation or "none",
             "dtype": self.dtype.name,
             "frozen": self.frozen,
+            "tiled_gate": self.tiled_gate,
             "count": np.float32(self.count),
             "group": np.int32(self.group),
         }
@@ -71,7 +74,8 @@ def apply(options: Options, **operands: jax.Array) -> Arrays:
         operands["residual"] = _preactivation(options, of_shortcut(operands))
     z = _preactivation(options, operands)
     y = act.activate(z, options.activation).astype(options.dtype)
-    return {"y": y, "gate": act.relu_gate(z, z.ndim - 3)}
+    gate = act.relu_gate(z, z.ndim - 3)
+    return {"y": y, "gate": tiles.tile(gate, z.shape[-2]) if options.tiled_gate else gate}
 
 
 def forward(options: Options, **operands: jax.Array) -> Arrays:
@@ -155,7 +159,8 @@ def _preactivation(options: Options, operands: Arrays) -> jax.Array:
 def _gradient_and_centered(options: Options, operands: Arrays) -> tuple[jax.Array, jax.Array]:
     dy = operands["dy"].astype(jnp.float32)
     if "gate" in operands:
-        g = act.through_gate(operands["gate"], dy)
+        gate = operands["gate"]
+        g = act.through_gate(tiles.untile(gate, dy.shape[-2]) if options.tiled_gate else gate, dy)
     else:
         g = act.through_activation(_preactivation(options, operands), dy, options.activation)
     return g, operands["x"].astype(jnp.float32) - _spread(operands["mean"])

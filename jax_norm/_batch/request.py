@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_norm._batch import reference, stages
+from jax_norm._batch import reference, stages, tiles
 from jax_norm._core import checks, path, sharding
 from jax_norm._core.activation import Activation, activate
 from jax_norm._core.checks import Implementation
@@ -126,8 +126,14 @@ class Request:
             is_moment = name in ("mean", "var")
             inputs[name] = (array.astype(jnp.float32) if is_moment else array).reshape(shape[1])
 
+        has_gate = "residual" in inputs and self.activation == "relu"
         options = reference.Options(
-            self.epsilon, self.activation, dtype, frozen="mean" in inputs, has_shortcut=has_shortcut
+            self.epsilon,
+            self.activation,
+            dtype,
+            frozen="mean" in inputs,
+            has_shortcut=has_shortcut,
+            tiled_gate=has_gate and tiles.pay(*shape),
         )
         results = stages.batch_norm(inputs, options, sync, self.implementation == "cuda")
         y = results.pop("y").reshape(self.x.shape).astype(self.dtype)

@@ -10,7 +10,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jax_norm._batch import reference
+from jax_norm._batch import reference, tiles
 from jax_norm._core import moments
 from jax_norm._core.kernel import Arrays, Shards
 
@@ -25,6 +25,8 @@ def spread(stage: str, shards: Shards, operands: Arrays) -> Arrays | None:
     if x.shape[-3] % pieces or (has_gate and math.prod(x.shape[-3:]) % (8 * pieces)):
         return None
     options, batch = shards.options, x.shape[:-3]
+    if options.tiled_gate and x.shape[-3] % (tiles.ROWS * pieces):
+        return None
     applied = tuple(name for name in shards.results if name not in MOMENTS + SUMS)
 
     def cut(name: str, array: jax.Array) -> jax.Array:

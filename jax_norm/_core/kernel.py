@@ -50,6 +50,7 @@ class Kernel:
       shared: For a kernel whose rows do not affect each other: the arrays that serve all rows.
         Where none of them is mapped, vmap only adds to the `shared_axes` of the options.
       compact: The operands whose batch axes may instead all have size 1. vmap does not copy those.
+      for_xla: Given a call and x's size. Where XLA is faster, it gives the call to run as plain JAX.
     """
 
     target: str
@@ -61,6 +62,7 @@ class Kernel:
     gradients: Names = ()
     shared: Names = ()
     compact: Names = ()
+    for_xla: Callable[["Call", int], "Call | None"] = lambda call, size: None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -37,6 +37,9 @@ def lower(
     plain = functools.partial(run_reference, kernel, call)
     if call.transposed or 0 in x.shape:
         return _lower_function(plain, ctx, values)
+    may_choose = not (call.demands_kernel or call.devices)
+    if may_choose and (small := kernel.for_xla(call, x.size // _count_devices(ctx))):
+        return _lower_function(functools.partial(run_reference, kernel, small), ctx, values)
     if not call.devices and _count_devices(ctx) > 1:
         spread = functools.partial(_spread, kernel, bind, call, _count_devices(ctx))
         return _lower_function(spread, ctx, values)

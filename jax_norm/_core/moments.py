@@ -31,6 +31,22 @@ def pool(
     """
     # The first estimate is only an origin: the second step corrects its rounding.
     (origin,) = average(jax.lax.stop_gradient(means))
+    return _pool_around(origin, means, variances, average)
+
+
+def measure_rows_at_once(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Over the last axis, in one reduction. The origin is the median of three of a row's values."""
+    a, b, c = (x[..., x.shape[-1] * quarter // 4, None] for quarter in (1, 2, 3))
+    origin = jnp.clip(c, jnp.minimum(a, b), jnp.maximum(a, b))
+    return _pool_around(origin, x, 0.0, lambda *xs: [x.mean(-1, keepdims=True) for x in xs])
+
+
+def _pool_around(
+    origin: jax.Array,
+    means: jax.Array,
+    variances: jax.Array | float,
+    average: Callable[..., Sequence[jax.Array]],
+) -> tuple[jax.Array, jax.Array]:
     deviations = means - origin
     correction, squares = average(deviations, variances + jnp.square(deviations))
     var = squares - jnp.square(correction)

@@ -10,6 +10,11 @@ import numpy as np
 from jax_norm._core import sharding
 from jax_norm._core.checks import Implementation
 
+# With no gradient, XLA is as fast as the kernels up to so many elements: where it too makes one
+# launch of a norm, and where it needs two.
+SMALL_FOR_ONE_LAUNCH = 2**22
+SMALL_FOR_TWO_LAUNCHES = 2**16
+
 _record: contextvars.ContextVar[list[str | None]] = contextvars.ContextVar("record")
 
 

@@ -177,6 +177,8 @@ class _Site:
     def _take_casts_after(self, casts: list[JaxprEqn]) -> bool:
         """Several equal casts are one, as where three projections read a layer norm."""
         y: Any = casts[0].outvars[0]
+        if self.norm.option("activation") and y.aval.dtype.itemsize > self.y.aval.dtype.itemsize:
+            return self._leave("the cast after it would only widen what it writes")
         copies = [cast.replace(invars=[y]) for cast in casts[1:]]
         norm = self.norm.with_options(dtype=y.aval.dtype)
         return self._edit(casts, norm, "cast", y=y, followers=copies)

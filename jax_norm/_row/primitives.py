@@ -4,15 +4,18 @@ Activation-sized arrays are (..., rows, heads, width), and parameters (..., 1, h
 Those also have size 1 on the last `shared_axes` batch axes.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 from jax.core import ShapedArray
 
-from jax_norm._core.kernel import Arrays, Kernel, Names, resized
+from jax_norm._core import path
+from jax_norm._core.kernel import Arrays, Call, Kernel, Names, resized
 from jax_norm._core.primitive import Primitive
 from jax_norm._row import reference, shards
 from jax_norm._row.reference import PARAMETERS
@@ -39,12 +42,24 @@ def _workspace_bytes(
     return native.row.workspace_bytes(sizes, sum(name in _GRADIENTS for name in results))
 
 
-def _primitive(name: str, function: Callable[..., Arrays]) -> Primitive:
+def _for_xla(call: Call, size: int) -> Call | None:
+    options: Any = call.options
+    if "stats" in call.results or "seeds" in call.operands:  # For backward, and for dropout.
+        return None
+    is_one_launch = not options.centered and call.results == ("y",)
+    if size > (path.SMALL_FOR_ONE_LAUNCH if is_one_launch else path.SMALL_FOR_TWO_LAUNCHES):
+        return None
+    return dataclasses.replace(call, options=dataclasses.replace(options, one_pass=True))
+
+
+def _primitive(name: str, function: Callable[..., Arrays], **more: Any) -> Primitive:
     target = f"jax_norm_row_{name}"
     spread = functools.partial(shards.spread, target)
     shared = PARAMETERS + _GRADIENTS
-    return Primitive(Kernel(target, function, _describe, _workspace_bytes, spread, shared=shared))
+    return Primitive(
+        Kernel(target, function, _describe, _workspace_bytes, spread, shared=shared, **more)
+    )
 
 
-forward = _primitive("forward", reference.forward)
+forward = _primitive("forward", reference.forward, for_xla=_for_xla)
 backward = _primitive("backward", reference.backward)

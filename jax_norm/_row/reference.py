@@ -16,7 +16,7 @@ import numpy as np
 from jax_norm._core import checks
 from jax_norm._core.activation import Activation, activate
 from jax_norm._core.kernel import Arrays
-from jax_norm._core.moments import measure
+from jax_norm._core.moments import measure, measure_rows_at_once
 from jax_norm._row import dropout
 
 SETS = ("", "parallel_")  # What the names of a branch, its parameters and its output start with.
@@ -33,6 +33,7 @@ class Options:
     rates: tuple[float, float]  # Of each branch's dropout.
     dtypes: tuple[tuple[str, np.dtype], ...]  # Of the inputs and outputs, and of the sum.
     shared_axes: int = 0  # The last batch axes, which have the same parameters, as the rows do.
+    one_pass: bool = False  # For small calls on the JAX path, where each launch counts.
 
     def dtype(self, name: str) -> np.dtype:
         return dict(self.dtypes)[name]
@@ -164,14 +165,20 @@ def _normalize(
     options: Options, arrays: Arrays, axes: tuple[int, ...], mask: jax.Array | None
 ) -> Arrays:
     x = arrays["x"]
-    mean, var, _ = measure(x, tuple(axis % x.ndim for axis in axes), mask, options.centered)
+    if options.one_pass and options.centered:
+        mean, var = measure_rows_at_once(x)
+    else:
+        mean, var, _ = measure(x, tuple(axis % x.ndim for axis in axes), mask, options.centered)
     inverse_std = jax.lax.rsqrt(var + options.epsilon)
-    normalized = (x - mean if options.centered else x) * inverse_std
+    centered = x - mean if options.centered else x
+    normalized = centered * inverse_std
     results = {"inverse_std": inverse_std, "mean": mean}
     for prefix in SETS:
         z = normalized
         if f"{prefix}scale" in arrays:
-            z *= arrays[f"{prefix}scale"] + options.scale_offset
+            scale = arrays[f"{prefix}scale"] + options.scale_offset
+            # In the stock layers' order, XLA makes the same launches as for those.
+            z = centered * (inverse_std * scale) if options.one_pass else z * scale
         if f"{prefix}bias" in arrays:
             z += arrays[f"{prefix}bias"]
         if options.has(f"{prefix}y"):

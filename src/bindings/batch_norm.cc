@@ -29,6 +29,9 @@ class Reader {
     args.scale = parameter("scale");
     args.bias = parameter("bias");
     args.gate_bytes = batch_norm::gate_bytes(args.shape);
+    args.tiled_gate = call.flag("tiled_gate");
+    call.require(!args.tiled_gate || batch_norm::has_whole_tiles(args.shape), "tiled_gate",
+                 "needs whole tiles");
   }
 
   void* input(std::string_view name, Need need, DType dtype) {

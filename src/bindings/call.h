@@ -45,6 +45,8 @@ class Call {
     require(value.has_value(), name, "is missing, or has the wrong type");
     return value.has_value() ? *value : T{};
   }
+  // False if it is absent, as in programs that an earlier release exported.
+  bool flag(std::string_view name) { return attributes_.contains(name) && attribute<bool>(name); }
   Activation activation();
   DType dtype_attribute(std::string_view name);
   float epsilon();

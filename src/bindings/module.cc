@@ -36,7 +36,7 @@ void bind_slab_planner(nb::module_& module) {
            "inner"_a);
   nb::class_<Problem>(module, "Problem")
       .def(nb::init<Shape, int, int, int, int, int, bool, int, int>(), "shape"_a, "pack"_a,
-           "element_bytes"_a, "kept_bytes"_a, "late_bytes"_a, "written_bytes"_a, "has_residual"_a,
+           "element_bytes"_a, "kept_bytes"_a, "late_bytes"_a, "written_bytes"_a, "has_flat_gate"_a,
            "group"_a = 1, "copies"_a = 1);
   nb::class_<Plan>(module, "Plan")
       .def_ro("lanes", &Plan::lanes)

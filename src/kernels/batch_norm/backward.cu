@@ -27,15 +27,15 @@ class Backward : public Variant {
   float2 partials[Variant::kChannels] = {};
 
   // The residual and the gate share a place in the tile: no activation needs both.
-  __device__ Backward(const Args& args, const slab::Plan& plan, int sample)
+  __device__ Backward(const Args& args, const slab::Plan& plan, const slab::Walk& walk)
       : args_(args),
         plan_(plan),
-        sample_(sample),
+        sample_(walk.sample),
         x_(args.x, 0),
         dy_(args.dy, x_.kSlotBytes),
         residual_(args.residual, x_.kSlotBytes + dy_.kSlotBytes),
         gate_(args.gate, x_.kSlotBytes + dy_.kSlotBytes),
-        gate_shift_(V == 8 ? 0 : gate_shift(args, sample)) {}
+        gate_shift_(gate_shift<Variant>(args, walk)) {}
 
   __device__ Fusion fusion() const {
     return {args_.activation, args_.residual != nullptr, args_.gate != nullptr, args_.frozen};
@@ -159,7 +159,7 @@ class Backward : public Variant {
 #pragma unroll
         for (int i = 0; i < V; ++i) z[i] += residual[i];
       }
-      through_activation<V == 8>(fusion.activation, z, g);
+      through_activation<Variant::kCoarse>(fusion.activation, z, g);
     }
   }
 

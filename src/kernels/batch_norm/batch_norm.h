@@ -7,7 +7,9 @@
 // pooled over each `group` channels. A channel's `mean` is then what it subtracts from x.
 //
 // The gate is what add+ReLU keeps for backward: for each sample, gate_bytes() bytes, in which bit
-// i % 8 of byte i / 8 is set if the ReLU let element i through.
+// i % 8 of byte i / 8 is set if the ReLU let element i through. A narrow slab would move a few
+// bytes of that at a time, which is slow. So a gate may be *tiled*: the bytes of each kGateRows
+// positions and kGateChannels channels then lie together.
 #pragma once
 
 #include <cstdint>
@@ -16,6 +18,9 @@
 #include "kernels/types.h"
 
 namespace jax_norm::batch_norm {
+
+constexpr int kGateRows = 8;
+constexpr int kGateChannels = 64;
 
 // What both directions have. Optional arrays are null when absent.
 struct Common {
@@ -32,6 +37,7 @@ struct Common {
   float* var;
   uint8_t* gate;
   int64_t gate_bytes;
+  bool tiled_gate;
 };
 
 // A norm with given statistics, which the residual passes before it is added.
@@ -63,6 +69,11 @@ struct BackwardArgs : Common {
 
 constexpr int64_t gate_bytes(const slab::Shape& shape) {
   return (shape.outer * shape.channels * shape.inner + 7) / 8;
+}
+
+constexpr bool has_whole_tiles(const slab::Shape& shape) {
+  const bool is_divisible = shape.outer % kGateRows == 0 && shape.channels % kGateChannels == 0;
+  return is_divisible && shape.inner == 1 && shape.channels < 1 << 24;  // For shifts of 32 bits.
 }
 
 slab::Problem describe(const ForwardArgs& args);

@@ -26,7 +26,7 @@ slab::Problem describe_x(const Common& args, std::initializer_list<const void*> 
           .kept_bytes = slab::slot_bytes(pack * x_bytes),
           .late_bytes = 0,
           .written_bytes = 0,
-          .has_residual = args.residual || args.gate,
+          .has_flat_gate = args.gate && !args.tiled_gate,
           .group = args.group,
           .copies = copies};
 }

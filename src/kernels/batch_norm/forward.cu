@@ -20,8 +20,13 @@ class Forward : public Variant {
 
   float2 partials[Variant::kChannels] = {};
 
-  __device__ Forward(const Args& args, const slab::Plan& plan, int sample)
-      : args_(args), plan_(plan), sample_(sample), x_(args.x, 0), residual_(args.residual, 0) {}
+  __device__ Forward(const Args& args, const slab::Plan& plan, const slab::Walk& walk)
+      : args_(args),
+        plan_(plan),
+        sample_(walk.sample),
+        x_(args.x, 0),
+        residual_(args.residual, 0),
+        gate_shift_(gate_shift<Variant>(args, walk)) {}
 
   __device__ Fusion fusion() const {
     return {args_.activation, args_.residual != nullptr, args_.gate != nullptr, false,
@@ -111,7 +116,7 @@ class Forward : public Variant {
       for (int i = 0; i < V; ++i) z[i] += residual[i];
       if (fusion.gate) store_gate(relu_gate(z), at.offset, busy_lanes);
     }
-    activate<V == 8>(fusion.activation, z);
+    activate<Variant::kCoarse>(fusion.activation, z);
     at.template write<Y>(args_.y, z);
   }
 
@@ -140,7 +145,7 @@ class Forward : public Variant {
       gate |= __shfl_xor_sync(busy_lanes, gate, 1) << 4;
       if (offset & 4) return;
     }
-    if constexpr (V > 1) args_.gate[offset >> 3] = gate;
+    if constexpr (V > 1) args_.gate[(offset + gate_shift_) >> 3] = gate;
   }
 
   const Args& args_;
@@ -148,6 +153,7 @@ class Forward : public Variant {
   int sample_;
   Staged<X, V> x_;
   Staged<Y, V> residual_;
+  int64_t gate_shift_;
   Channel owned_, shortcut_owned_;
   float pre_bias_ = 0, excess_ = 0, filler_ = 0, owned_filler_ = 0;
   Affine<Variant> affine_, shortcut_;
@@ -183,9 +189,12 @@ __global__ void gate_from_output(const __grid_constant__ ForwardArgs args, int64
     const unsigned signs = __ballot_sync(kWholeWarp, y[i] > 0.0f);
     if (lane / 4 == i) word = signs;
   }
-  if (first_byte + lane < args.gate_bytes) {
-    args.gate[sample * args.gate_bytes + first_byte + lane] = word >> lane % 4 * 8;
+  int64_t byte = first_byte + lane;
+  if (byte >= args.gate_bytes) return;
+  if (args.tiled_gate) {
+    byte += tiling_shift(args, byte * 8 / args.shape.channels, byte * 8 % args.shape.channels) / 8;
   }
+  args.gate[sample * args.gate_bytes + byte] = word >> lane % 4 * 8;
 }
 
 }  // namespace

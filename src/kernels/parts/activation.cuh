@@ -14,7 +14,7 @@ __device__ inline float sigmoid(float z) {
 }
 
 // One trip to the special function unit, where sigmoid takes two. That unit would bound a kernel
-// with 16-bit elements, whose rounding is far coarser than this error.
+// on bfloat16, whose rounding is far coarser than this error. float16's is not.
 __device__ inline float coarse_tanh(float z) {
   float y;
   asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(z));

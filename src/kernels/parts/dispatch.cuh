@@ -5,6 +5,8 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
+#include <type_traits>
+
 #include "kernels/types.h"
 
 namespace jax_norm {
@@ -17,6 +19,7 @@ struct Variant {
   static constexpr bool kPlanar = kOneChannel;  // They share a channel, rather than a position.
   static constexpr bool kRagged = kMayHavePads;
   static constexpr int kElementBytes = sizeof(X) < sizeof(Y) ? sizeof(X) : sizeof(Y);
+  static constexpr bool kCoarse = kPack == 8 && std::is_same_v<Y, __nv_bfloat16>;  // For SiLU.
   static constexpr int kChannels = kPlanar ? 1 : kPack;
 
   __device__ static constexpr int channel_of(int element) { return kPlanar ? 0 : element; }

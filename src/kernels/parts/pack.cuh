@@ -52,13 +52,22 @@ __device__ void widen(const uint32_t (&words)[kWords], float (&values)[V]) {
 }
 
 template <class T, int V>
-__device__ void round_to(float (&values)[V]) {
-  if constexpr (sizeof(T) == 2) {
-    uint32_t words[V / 2];
+__device__ Pack<T, V> narrow(const float (&values)[V]) {
+  Pack<T, V> pack;
 #pragma unroll
-    for (int i = 0; i < V / 2; ++i) words[i] = narrow_pair<T>(values[2 * i], values[2 * i + 1]);
-    widen<T>(words, values);
+  for (int i = 0; i < sizeof(pack) / 4; ++i) {
+    if constexpr (sizeof(T) == 2) {
+      pack.words[i] = narrow_pair<T>(values[2 * i], values[2 * i + 1]);
+    } else {
+      pack.words[i] = __float_as_uint(values[i]);
+    }
   }
+  return pack;
+}
+
+template <class T, int V>
+__device__ void round_to(float (&values)[V]) {
+  widen<T>(narrow<T>(values).words, values);
 }
 
 // Streaming data does not push what a kernel still needs out of L2.
@@ -67,15 +76,7 @@ __device__ void store(T* to, const float (&values)[V]) {
   if constexpr (V == 1) {
     *to = static_cast<T>(values[0]);
   } else {
-    Pack<T, V> pack;
-#pragma unroll
-    for (int i = 0; i < sizeof(pack) / 4; ++i) {
-      if constexpr (sizeof(T) == 2) {
-        pack.words[i] = narrow_pair<T>(values[2 * i], values[2 * i + 1]);
-      } else {
-        pack.words[i] = __float_as_uint(values[i]);
-      }
-    }
+    const Pack<T, V> pack = narrow<T>(values);
     using Bits = std::conditional_t<sizeof(pack) == 16, uint4, uint2>;
     if constexpr (kStreaming) {
       __stcs(reinterpret_cast<Bits*>(to), reinterpret_cast<const Bits&>(pack));

@@ -44,6 +44,12 @@ class Tables {
     write_units(table(parameter), values);
   }
 
+  // For the elements from `first` on.
+  __device__ float4 four(const Array& parameter, int first, float if_absent) const {
+    if (!parameter.data) return {if_absent, if_absent, if_absent, if_absent};
+    return unit_at(table(parameter), first / 4);
+  }
+
   __device__ void multiply(const Array& parameter, Values& values) const {
     if (!parameter.data) return;
     Values factors;

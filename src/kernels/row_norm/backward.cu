@@ -26,10 +26,16 @@ __device__ void read_gradient(const BackwardArgs& args, int set, const Tables<K>
                               const Row<K>& row, const Values& normalized, Values& gradient) {
   row.read(args.dy[set], gradient);
   if (args.activation == Activation::kNone) return;
-  Values z;
-  each_element([&](int i) { z[i] = normalized[i]; });
-  tables.apply(args.parameters[kScale + 2 * set], args.parameters[kBias + 2 * set], z);
-  through_activation(args.activation, z, gradient);
+  // Four at a time, for want of registers.
+#pragma unroll
+  for (int i = 0; i < kElements; i += 4) {
+    const float4 a = tables.four(args.parameters[kScale + 2 * set], i, 1.0f);
+    const float4 b = tables.four(args.parameters[kBias + 2 * set], i, 0.0f);
+    const float* n = normalized + i;
+    const float z[] = {fmaf(n[0], a.x, b.x), fmaf(n[1], a.y, b.y), fmaf(n[2], a.z, b.z),
+                       fmaf(n[3], a.w, b.w)};
+    through_activation(args.activation, z, reinterpret_cast<float (&)[4]>(gradient[i]));
+  }
 }
 
 // The sums of g and of g * n, over this block's part of a row.

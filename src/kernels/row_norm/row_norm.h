@@ -51,7 +51,6 @@ struct Common {
 
  protected:
   __host__ __device__ void clear_rare_fusions() {
-    activation = Activation::kNone;
     branches[1] = parameters[kLayerScale] = {};
     parameters[kParallelScale] = parameters[kParallelBias] = {};
     dropouts[1] = {};
@@ -59,6 +58,7 @@ struct Common {
   }
 
   __host__ __device__ void clear_all_fusions() {
+    activation = Activation::kNone;
     parameters[kPreBias] = {};
     dropouts[0] = {};
     seeds = {};

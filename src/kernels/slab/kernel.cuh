@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
   for (int round = 0; round < plan.rounds; ++round) {
     const Walk walk(plan, round, !Op::kPlanar);
     const Channels<Op> channels(plan, walk, shared, workspace);
-    Op op(args, plan, walk.sample);
+    Op op(args, plan, walk);
     Passes<Op> passes(plan, walk, op, shared);
 
     // Loads return in order, so these few go ahead of the tiles.

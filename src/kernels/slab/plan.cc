@@ -21,6 +21,7 @@ int64_t inner_packs(const Plan& plan) {
 
 Step step_of(const Plan& plan, int64_t positions) {
   const Shape& shape = plan.shape;
+  if (!plan.planar && plan.pack > 1) return {-positions * shape.channels};  // See Walk.
   const int64_t outer = positions / inner_packs(plan), inner = positions % inner_packs(plan);
   const int64_t offset = outer * shape.channels * shape.inner + inner * plan.pack;
   const int64_t to_next_plane = shape.channels * shape.inner - inner_packs(plan) * plan.pack;

@@ -56,14 +56,14 @@ enum class Stage {
 // What a kernel reads and writes.
 struct Problem {
   Shape shape;
-  int pack;           // Elements that a thread moves at once.
-  int element_bytes;  // Of the narrowest activation-sized array.
-  int kept_bytes;     // Shared memory a thread and tile, for the inputs that both passes read.
-  int late_bytes;     // The same for the inputs that only the second pass reads.
-  int written_bytes;  // Of output, a thread and tile.
-  bool has_residual;
-  int group = 1;   // Channels in each.
-  int copies = 1;  // `shape` counts them as channels.
+  int pack;            // Elements that a thread moves at once.
+  int element_bytes;   // Of the narrowest activation-sized array.
+  int kept_bytes;      // Shared memory a thread and tile, for the inputs that both passes read.
+  int late_bytes;      // The same for the inputs that only the second pass reads.
+  int written_bytes;   // Of output, a thread and tile.
+  bool has_flat_gate;  // Its runs are an eighth of an element long for each channel of a slab.
+  int group = 1;       // Channels in each.
+  int copies = 1;      // `shape` counts them as channels.
   auto operator<=>(const Problem&) const = default;
 };
 

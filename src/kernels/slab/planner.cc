@@ -18,7 +18,7 @@ constexpr double kTileLatency = 0.2;  // and the least for a tile of any size.
 constexpr double kSlabOverhead = 0.55;  // To start a slab and merge it within the block,
 constexpr double kWarpOverhead = 0.04;  // and more for each warp.
 constexpr double kMeeting = 1.5;        // To merge within a team, and thrice that as a launch,
-constexpr double kPartialRead = 3e-4;   // and more for each partial that a block reads there.
+constexpr double kPartialRead = 5e-4;   // and more for each partial that a block reads there.
 constexpr double kL2Share = 0.33;       // Of L2, what survives from the first pass to the second.
 constexpr double kSecondRead = 0.5;     // What a byte costs that is read again, even from there.
 constexpr double kThin = 0.08;  // The slowdown of streaming with half the warps, and so the loads.
@@ -26,8 +26,9 @@ constexpr double kThin = 0.08;  // The slowdown of streaming with half the warps
 // DRAM is best at long runs, and a slab's run is its part of a row. Each of these is the bytes that
 // are in effect wasted on a run.
 constexpr double kRunWaste = 0.8;
-constexpr double kResidualWaste = 15;  // With a residual, whose gate has the shortest runs of all.
-constexpr double kStraddleWaste = 78;  // If it shares a sector with its neighbour.
+constexpr double kGateWaste = 15;      // With a flat gate, which has the shortest runs of all.
+constexpr double kStraddleWaste = 78;  // If it shares a sector with its neighbour,
+constexpr double kNearWaste = 20;      // unless that is in work at about the same time.
 constexpr double kRoundWaste = 4.7;    // On the run that all teams together have in work.
 constexpr double kPartOfALine = 0.28;  // The slowdown if that run is less than one of L2's lines.
 
@@ -38,16 +39,18 @@ constexpr double kDriftBytes = 400e6;
 
 constexpr int kLineBytes = 128;
 constexpr int kSectorBytes = 32;
+constexpr int kShortPlaneBytes = 512;
 
 double dram_penalty(const Problem& problem, const Plan& plan, double bytes) {
   const int64_t channel = problem.shape.inner * problem.element_bytes;
   const int64_t row = problem.shape.channels * channel, run = plan.slab_channels * channel;
   if (run >= row) return 1;
   const bool straddles = std::gcd(plan.planar ? channel : run, row) % kSectorBytes != 0;
-  const double waste =
-      kRunWaste + kResidualWaste * problem.has_residual + kStraddleWaste * straddles;
+  const double apart = 1 - std::exp(-bytes / kDriftBytes);
+  const double straddle = plan.rounds > 1 ? kStraddleWaste : kNearWaste + kStraddleWaste * apart;
+  const double waste = kRunWaste + kGateWaste * problem.has_flat_gate + straddle * straddles;
   const double in_work = static_cast<double>(run) * plan.teams;
-  const double drift = std::pow(kDriftRun / run, 2) * (1 - std::exp(-bytes / kDriftBytes));
+  const double drift = std::pow(kDriftRun / run, 2) * apart;
   const double in_rounds = kRoundWaste / in_work + kPartOfALine * (in_work < kLineBytes);
   return 1 + waste / run + drift + (in_work < row ? in_rounds : 0);
 }
@@ -99,7 +102,8 @@ std::set<int> lane_counts(const Problem& problem) {
   std::set<int> counts;
   for (int lanes = 1; lanes <= 32; lanes *= 2) {
     // Lanes split a warp's access among planes, which pays only where the planes are short.
-    if (planar && lanes > 1 && lanes * shape.inner * problem.element_bytes > 512) break;
+    if (planar && lanes > 1 && lanes * shape.inner * problem.element_bytes > kShortPlaneBytes)
+      break;
     // A single pack is less than a sector.
     if (!planar && lanes == 1 && most > 1) continue;
     counts.insert(std::min<int64_t>(lanes, most));
@@ -126,8 +130,12 @@ std::vector<Choice> block_shapes(const Problem& problem) {
     for (int64_t lanes = least; lanes <= most; lanes += least) add(lanes, 1);
   } else {
     for (int lanes = 1; lanes <= 32; lanes *= 2) {
-      const int64_t bands = ceil_div(problem.group, lanes);
-      if (bands <= kMaxWarps) add(lanes, bands);
+      // A group of short planes is too little work to pay for a slab of its own.
+      const int most = problem.shape.inner * problem.element_bytes <= kShortPlaneBytes ? 8 : 1;
+      for (int groups = 1; groups <= most; groups *= 2) {
+        const int64_t bands = ceil_div(groups * problem.group, lanes);
+        if (bands <= kMaxWarps) add(lanes, bands);
+      }
     }
   }
   return choices;

@@ -36,13 +36,26 @@ struct Spot {
   __device__ void write(void* array, const float (&values)[V]) const {
     T* to = static_cast<T*>(array) + offset;
     if (is_whole()) return store(to, values);
-#pragma unroll
-    for (int i = 0; i < V; ++i) {
-      if (has(i)) to[i] = static_cast<T>(values[i]);
-    }
+    if constexpr (kRagged) write_part<0, V>(to, narrow<T>(values));
   }
 
  private:
+  // In as few stores as alignment allows: L2 takes one that is part of a sector slowly.
+  template <int kFirst, int kCount, class T>
+  __device__ void write_part(T* to, const Pack<T, V>& pack) const {
+    constexpr int kByte = kFirst * sizeof(T), kBytes = kCount * sizeof(T);
+    if (kCount < V && first <= kFirst && kFirst + kCount <= end) {
+      const uint32_t* words = pack.words + kByte / 4;
+      if constexpr (kBytes == 8) *reinterpret_cast<uint2*>(to + kFirst) = {words[0], words[1]};
+      if constexpr (kBytes == 4) *reinterpret_cast<uint32_t*>(to + kFirst) = *words;
+      if constexpr (kBytes == 2)
+        *reinterpret_cast<uint16_t*>(to + kFirst) = *words >> kByte % 4 * 8;
+    } else if constexpr (kCount > 1) {
+      write_part<kFirst, kCount / 2>(to, pack);
+      write_part<kFirst + kCount / 2, kCount / 2>(to, pack);
+    }
+  }
+
   __device__ bool is_whole() const { return !kRagged || (first <= 0 && end == V); }
   __device__ bool has(int i) const { return first <= i && i < end; }
 };

@@ -41,6 +41,7 @@ struct Walk {
   int walking_lane, seat;
   int tiles;  // That hold a pack for this thread.
   Cursor start;
+  int first_outer, first_channel;  // The low bits of where that is.
 
   // `across` is known while compiling: the pack lies across channels, so there is one band.
   __device__ Walk(const Plan& plan, int round, bool across) {
@@ -71,7 +72,11 @@ struct Walk {
     const bool idle = channel >= channels || row_in_warp >= plan.warp_rows;
     tiles = idle ? 0 : plan.whole_tiles + (row < plan.extra_rows);
 
-    const int64_t outer = sample * shape.outer + (across ? row : plan.by_inner_packs.quotient(row));
+    // Channels-last arrays are walked from their end, which the layer before has left in L2.
+    const int64_t own_outer = across ? shape.outer - 1 - row : plan.by_inner_packs.quotient(row);
+    const int64_t outer = sample * shape.outer + own_outer;
+    first_outer = own_outer;
+    first_channel = slab_channel + channel;
     start.inner = across ? 0 : plan.by_inner_packs.remainder(row);
     start.offset = (outer * shape.channels + slab_channel + channel) * (across ? 1 : shape.inner) +
                    start.inner * plan.pack;
