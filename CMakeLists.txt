@@ -1,14 +1,35 @@
 cmake_minimum_required(VERSION 3.26)
-project(jax_norm LANGUAGES CXX)
+project(jax_norm LANGUAGES NONE)
 
 set(JAX_NORM_CUDA_ARCHITECTURES "80;90;100" CACHE STRING
     "Compute capabilities to compile for. The highest also gets PTX, for later chips.")
 
+# pip hides a build's warnings, so the package keeps the reason too.
+function(install_without_kernels reason)
+  message(WARNING "Installing jax_norm with its JAX path only: ${reason}.")
+  file(WRITE "${CMAKE_BINARY_DIR}/_no_kernels.txt" "${reason}")
+  install(FILES "${CMAKE_BINARY_DIR}/_no_kernels.txt" DESTINATION jax_norm)
+  unset(CMAKE_CXX_COMPILER CACHE)  # Look again at the next build.
+  unset(CMAKE_CUDA_COMPILER CACHE)
+endfunction()
+
+if(JAX_NORM_CUDA_ARCHITECTURES STREQUAL "none")
+  install_without_kernels("JAX_NORM_CUDA_ARCHITECTURES was none")
+  return()
+endif()
 include(CheckLanguage)
+check_language(CXX)
+if(CMAKE_CXX_COMPILER)
+  enable_language(CXX)
+endif()
+if(NOT cxx_std_20 IN_LIST CMAKE_CXX_COMPILE_FEATURES
+   OR (CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 10))
+  install_without_kernels("there was no C++20 compiler, such as g++ 10 or later")
+  return()
+endif()
 check_language(CUDA)
 if(NOT CMAKE_CUDA_COMPILER)
-  unset(CMAKE_CUDA_COMPILER CACHE)  # Look again at the next build.
-  message(WARNING "nvcc was not found: installing jax_norm with its JAX path only.")
+  install_without_kernels("there was no nvcc that works with the C++ compiler")
   return()
 endif()
 
@@ -16,7 +37,7 @@ string(REGEX REPLACE "[, ]+" ";" architectures "${JAX_NORM_CUDA_ARCHITECTURES}")
 foreach(architecture IN LISTS architectures)
   if(NOT architecture MATCHES "^[0-9]+$" OR architecture LESS 80)
     message(FATAL_ERROR "JAX_NORM_CUDA_ARCHITECTURES takes numbers from 80 up, such as 90 or "
-                        "\"80;90\", not \"${architecture}\".")
+                        "\"80;90\", or none, not \"${architecture}\".")
   endif()
 endforeach()
 list(SORT architectures COMPARE NATURAL)

@@ -1,6 +1,8 @@
-# ARCH=90 builds for one GPU architecture, which is quicker. PYTHON chooses the interpreter.
+# ARCH=90 builds for one GPU architecture, which is quicker. PYTHON chooses the interpreter, and
+# JAX a requirement such as jax==0.10.2.
 PYTHON ?= python3
 VENV ?= .venv
+JAX ?= jax
 ARCH ?= $(or $(JAX_NORM_CUDA_ARCHITECTURES),80;90;100)
 
 BIN := $(VENV)/bin
@@ -26,6 +28,7 @@ demo: install
 
 benchmark: install
 	$(BIN)/python -m benchmarks.norms
+	$(BIN)/python -m benchmarks.sweep
 	$(BIN)/python -m benchmarks.models
 
 lint: install
@@ -41,13 +44,13 @@ format: install
 
 install: $(VENV)/installed
 
-$(VENV)/installed: $(VENV)/architectures pyproject.toml CMakeLists.txt $(SOURCES)
-	JAX_NORM_CUDA_ARCHITECTURES="$(ARCH)" $(BIN)/python -m pip install -e ".[test,lint]" $(CUDA_JAX)
+$(VENV)/installed: $(VENV)/settings pyproject.toml CMakeLists.txt build_support/backend.py $(SOURCES)
+	JAX_NORM_CUDA_ARCHITECTURES="$(ARCH)" $(BIN)/python -m pip install -e ".[test,lint]" "$(JAX)" $(CUDA_JAX)
 	touch $@
 
-# Changes only when ARCH does, which then causes a rebuild.
-$(VENV)/architectures: FORCE | $(BIN)/python
-	@echo "$(ARCH)" | cmp -s - $@ || echo "$(ARCH)" > $@
+# Changes only when ARCH or JAX does, which then causes a rebuild.
+$(VENV)/settings: FORCE | $(BIN)/python
+	@echo "$(ARCH) $(JAX)" | cmp -s - $@ || echo "$(ARCH) $(JAX)" > $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

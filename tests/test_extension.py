@@ -36,7 +36,7 @@ def gpu(monkeypatch, chip, built):
 
 def missing(monkeypatch):
     monkeypatch.setitem(sys.modules, "jax_norm._native", None)
-    return "extension did not load.*reinstall jax_norm with nvcc"
+    return "extension did not load.*reinstall jax_norm"
 
 
 def newer_headers(monkeypatch):

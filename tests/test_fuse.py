@@ -263,7 +263,7 @@ def test_the_program_is_the_hand_fused_one():
 def test_a_shortcuts_output_and_gradient_stay_on_chip():
     gradient = jax.grad(lambda *args: fuse(projected)(*args)[0].sum(), (0, 1, 2))
     calls = custom_calls(gradient, X, R, S)
-    assert [name for name, _, _ in calls] == ["stats", "forward", "backward", "backward"]
+    assert [name for name, _, _ in calls] == ["forward", "forward", "backward", "backward"]
     assert all(
         "gate" in operands and "dresidual" not in results for _, operands, results in calls[2:]
     )

@@ -47,9 +47,10 @@ class _Norm:
     input_names: frozenset[str]
 
     def measure(self, x: jax.Array) -> Arrays:
-        local = primitives.stats({"x": x}, MOMENTS, self.options, self.demands_kernel)
-        if self.sync is None:
-            return local
+        request = {"x": x}, MOMENTS, self.options, self.demands_kernel
+        if self.sync is None:  # Not `stats`: jax.export needs each target to be allowed by name.
+            return primitives.forward(*request)
+        local = primitives.stats(*request)
         count = jnp.full_like(local["mean"], reference.positions(x))
         mean, var, _ = self.sync.merge(Moments(**local, count=count))
         return {"mean": mean, "var": var}

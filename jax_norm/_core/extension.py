@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import importlib.resources
 import re
 import threading
 import warnings
@@ -10,10 +11,7 @@ from types import ModuleType
 import jax
 import jaxlib.version
 
-_REINSTALL = (
-    "reinstall jax_norm with nvcc on the PATH (pip install --force-reinstall --no-deps "
-    "--no-cache-dir <its source>)"
-)
+_REINSTALL = "reinstall jax_norm (pip install --force-reinstall --no-deps --no-cache-dir <source>)"
 _not_yet_warned = threading.Lock()
 
 
@@ -27,6 +25,10 @@ def require() -> ModuleType:
     if isinstance(outcome, str):
         raise Unavailable(f"jax_norm cannot use its CUDA kernels: {outcome}.")
     return outcome
+
+
+def has_gpu() -> bool:
+    return bool(_local_capabilities())
 
 
 def warn_once(error: Unavailable) -> None:
@@ -47,9 +49,12 @@ def register() -> ModuleType | str:
     try:
         native = importlib.import_module("jax_norm._native")
     except ImportError as error:
+        if (reason := importlib.resources.files("jax_norm") / "_no_kernels.txt").is_file():
+            return f"it was built without them, as {reason.read_text()}. Mend that and {_REINSTALL}"
         return (
             f"its extension did not load ({error}). If Python was started in a source checkout, "
-            f"that hides the installed package, so start it elsewhere. Otherwise {_REINSTALL}"
+            f"that hides the installed package, so start it elsewhere or with -P. "
+            f"Otherwise {_REINSTALL}"
         )
     # Registering handlers that are newer than XLA would stop JAX's backend from starting.
     if _release(jaxlib.version.__version__) < _release(native.JAXLIB_VERSION):
@@ -90,6 +95,6 @@ def _device_problem(native: ModuleType) -> str | None:
     if capabilities and (error := native.runtime_error()):
         return (
             f"their CUDA runtime did not start ({error}). Update the NVIDIA driver, or with a CUDA "
-            f"toolkit that the driver supports, {_REINSTALL}"
+            f"toolkit on the PATH that the driver supports, {_REINSTALL}"
         )
     return None

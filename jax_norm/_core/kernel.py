@@ -50,7 +50,7 @@ class Kernel:
       shared: For a kernel whose rows do not affect each other: the arrays that serve all rows.
         Where none of them is mapped, vmap only adds to the `shared_axes` of the options.
       compact: The operands whose batch axes may instead all have size 1. vmap does not copy those.
-      for_xla: Given a call and x's size. Where XLA is faster, it gives the call to run as plain JAX.
+      for_xla: From a call and x's size to the call to run as plain JAX, where XLA is faster.
     """
 
     target: str

@@ -140,10 +140,14 @@ def _expand(*arrays: jax.Array, norm: Norm) -> list[jax.Array]:
     return [leaves[index] for index in norm.results]
 
 
-def _expand_what_is_used(*arrays: jax.Array, norm: Norm) -> list[jax.Array]:
+def trace_what_is_used(norm: Norm, arrays: Sequence[Any]) -> tuple[Any, Any]:
+    """The jaxpr that a marker stands for, and its constants."""
     closed = jax.make_jaxpr(functools.partial(_expand, norm=norm))(*arrays)
-    jaxpr, _ = pe.dce_jaxpr(closed.jaxpr, True, instantiate=True)
-    return jax.core.eval_jaxpr(jaxpr, closed.consts, *arrays)
+    return pe.dce_jaxpr(closed.jaxpr, True, instantiate=True)[0], closed.consts
+
+
+def _expand_what_is_used(*arrays: jax.Array, norm: Norm) -> list[jax.Array]:
+    return jax.core.eval_jaxpr(*trace_what_is_used(norm, arrays), *arrays)
 
 
 def _result_types(*types: Any, norm: Norm) -> Any:

@@ -23,6 +23,16 @@ def _bind_target(target: str, arrays: Arrays, call: Call) -> Arrays:
     return _by_target[target]._bind(arrays, call)
 
 
+def is_left_to_xla(eqn: jax.extend.core.JaxprEqn) -> bool:
+    """Whether this is a kernel's call that is too small for it, on one device."""
+    primitive = _by_target.get(eqn.primitive.name)
+    if primitive is None:
+        return False
+    return (
+        lowering.for_xla(primitive._kernel, eqn.params["call"], eqn.invars[0].aval, 1) is not None
+    )
+
+
 def drop_unused(param: str, used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
     """The dead-code rule of a primitive whose one parameter, `param`, lists its `results`."""
     eqn = rest[-1]  # From jax 0.12 on, another argument comes before it.

@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jax_norm._core import debugging, marker
-from jax_norm._fuse.graph import inner_jaxprs
+from jax_norm._fuse.graph import all_eqns
 from jax_norm._fuse.report import Report, describe
 from jax_norm._fuse.rewrite import rewrite
 
@@ -111,9 +111,7 @@ def _marking(framework: str | None) -> Any:
 
 def _norms(jaxpr: Any) -> Iterator[JaxprEqn]:
     """Markers, and the forward kernels of norms that were differentiated before `fuse` saw them."""
-    for eqn in jaxpr.eqns:
+    for eqn in all_eqns(jaxpr):
         name = eqn.primitive.name
         if name.startswith("jax_norm") and "backward" not in name and "stats" not in name:
             yield eqn
-        for inner in inner_jaxprs(eqn):
-            yield from _norms(inner)

@@ -1,7 +1,7 @@
 """A jaxpr's equations, open to edits that keep them in a valid order."""
 
 import collections
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
@@ -62,6 +62,13 @@ class Graph:
         self._producers.update(dict.fromkeys(eqn.outvars, eqn))
         for var in _variables(eqn):
             self._users[var].append(eqn)
+
+
+def all_eqns(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in inner_jaxprs(eqn):
+            yield from all_eqns(inner)
 
 
 def inner_jaxprs(eqn: JaxprEqn) -> list[Jaxpr]:

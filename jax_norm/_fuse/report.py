@@ -3,9 +3,11 @@
 import dataclasses
 from typing import Any, NamedTuple
 
+import jax
 from jax.extend.core import JaxprEqn
 
-from jax_norm._core import extension, marker
+from jax_norm._core import extension, marker, primitive
+from jax_norm._fuse.graph import all_eqns
 from jax_norm._fuse.shortcuts import has_shortcut
 
 
@@ -44,9 +46,22 @@ def describe(eqn: JaxprEqn) -> list[Row]:
         reason = "it was differentiated first: put grad around fuse"
         return [Row(eqn.primitive.name, x.shape, x.dtype.name, "kernel", (), reason)]
     norm = eqn.params["norm"]
-    path, reason = (
-        ("JAX", norm.obstacle) if norm.obstacle else ("kernel", "; ".join(norm.left_alone))
-    )
+    reasons = [
+        *norm.left_alone,
+        *["without a gradient, XLA takes so small a call"] * _is_small(eqn),
+    ]
+    path, reason = ("JAX", norm.obstacle) if norm.obstacle else ("kernel", "; ".join(reasons))
     row = Row(norm.name, x.shape, x.dtype.name, path, norm.fused, reason)
     inside = row._replace(fused=(), reason="it is the shortcut's norm in the row above")
     return [row, inside] if has_shortcut(norm) else [row]
+
+
+def _is_small(eqn: JaxprEqn) -> bool:
+    norm = eqn.params["norm"]
+    if norm.name == "batch_norm":  # Never small, and its axis_name is unbound here.
+        return False
+    types: Any = [var.aval for var in eqn.invars]
+    jaxpr, _ = marker.trace_what_is_used(
+        norm, [jax.ShapeDtypeStruct(t.shape, t.dtype) for t in types]
+    )
+    return any(map(primitive.is_left_to_xla, all_eqns(jaxpr)))

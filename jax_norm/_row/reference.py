@@ -69,7 +69,9 @@ def plain(
 ) -> Arrays:
     """The JAX path, for arrays that are not collapsed."""
     arrays = _widen(options, inputs)
-    total = _round(_join(options, arrays), options.dtype("sum"))
+    total = _join(options, arrays)
+    if total is not arrays["x"] or options.dtype("x") != options.dtype("sum"):
+        total = _round(total, options.dtype("sum"))
     results = _normalize(options, arrays | {"x": total}, axes, mask) | {"sum": total}
     return _narrow(options, results)
 

@@ -20,7 +20,8 @@ constexpr double kIdleChip = 0.8;       // Multiprocessors without a block.
 constexpr double kCluster = 0.03;
 constexpr double kBarrier = 0.03;
 constexpr double kBlockSize = 0.008;  // For each doubling away from 96 threads, or 256 in backward.
-constexpr double kPartialBytes = 0.8;  // For each byte of input.
+constexpr double kPartialBytes = 0.8;  // For each byte of input,
+constexpr double kLaunchBytes = 1e6;   // of which a launch's latency is worth so many more.
 constexpr double kPersistence = 0.05;
 constexpr double kLoneTeam = 0.015;  // Shares its tables with no other, and lives briefly.
 
@@ -114,7 +115,8 @@ class Search {
            kIdleChip * std::max(1 - running, 0.0) + kCluster * plan.clustered +
            kBarrier * (plan.groups > 1) +
            kBlockSize * std::abs(std::log2(plan.threads() / (problem_.backward ? 256.0 : 96.0))) +
-           kPartialBytes * problem_.sums * 8 * blocks / plan.parts / (rows * bytes) +
+           kPartialBytes * problem_.sums * 8 * blocks / plan.parts /
+               (rows * bytes + kLaunchBytes / plan.shape.width) +
            (plan.interleaved ? kPersistence : kLoneTeam / plan.teams);
   }
 
