@@ -161,6 +161,8 @@ def call_forward(arrays=(), types=(), **attributes):
         (dict(types={"y": ((3, 8, 1), f32)}), "y has 24 elements, and needs 32"),
         (dict(types={"gate": ((4,), np.uint8)}), "gate has no use"),
         (dict(types={"workspace": ((8,), np.uint8)}), "workspace is missing or too small"),
+        (dict(tiled_gate=True), "tiled_gate needs whole tiles"),
+        (dict(arrays={"residual_mean": np.ones(8, f32)}), "residual_mean has no use"),
         (dict(results="y"), "mean is missing"),
         (dict(activation="gelu"), "activation must be"),
         (dict(epsilon=np.float32(-1)), "epsilon must not be negative"),

@@ -5,7 +5,6 @@
 
 #include "kernels/batch_norm/batch_norm.h"
 #include "kernels/parts/pack.cuh"
-#include "kernels/slab/walk.cuh"
 
 namespace jax_norm::batch_norm {
 
@@ -71,23 +70,5 @@ class Affine {
 
   float values_[3][Variant::kChannels];
 };
-
-// The bits by which tiling moves that element's. They are whole bytes.
-__device__ inline int tiling_shift(const Common& args, unsigned outer, unsigned channel) {
-  const int row = outer % kGateRows, tile = channel / kGateChannels;
-  return tile * (kGateRows - 1) * kGateChannels +
-         row * (kGateChannels - static_cast<int>(args.shape.channels));
-}
-
-// Turns an element's offset into its bit's, for a whole walk: its steps are multiples of kGateRows.
-// Each sample's gate starts on a new byte.
-template <class Variant>
-__device__ int64_t gate_shift(const Common& args, const slab::Walk& walk) {
-  static_assert(slab::kMinWarps % kGateRows == 0);
-  const slab::Shape& shape = args.shape;
-  const int tiling = args.tiled_gate ? tiling_shift(args, walk.first_outer, walk.first_channel) : 0;
-  if (Variant::kPack == 8) return tiling;
-  return tiling + walk.sample * (args.gate_bytes * 8 - shape.outer * shape.channels * shape.inner);
-}
 
 }  // namespace jax_norm::batch_norm

@@ -6,6 +6,7 @@
 //
 // In a group, scale * dbias and scale * dscale are averaged over the channels.
 #include "kernels/batch_norm/affine.cuh"
+#include "kernels/batch_norm/gate.cuh"
 #include "kernels/parts/activation.cuh"
 #include "kernels/parts/dispatch.cuh"
 #include "kernels/slab/kernel.cuh"

@@ -1,5 +1,6 @@
 // The first pass finds each channel's mean and variance, and the second writes y and the gate.
 #include "kernels/batch_norm/affine.cuh"
+#include "kernels/batch_norm/gate.cuh"
 #include "kernels/parts/activation.cuh"
 #include "kernels/parts/dispatch.cuh"
 #include "kernels/slab/kernel.cuh"
@@ -158,44 +159,6 @@ class Forward : public Variant {
   float pre_bias_ = 0, excess_ = 0, filler_ = 0, owned_filler_ = 0;
   Affine<Variant> affine_, shortcut_;
 };
-
-// Whether each byte of the gate belongs to one thread, or to two that a shuffle can join.
-bool writes_whole_bytes(const slab::Plan& plan) {
-  if (plan.ragged) return false;
-  if (plan.pack != 4) return plan.pack == 8;
-  if (!plan.planar) return plan.shape.channels % 8 == 0 && plan.lanes % 2 == 0;
-  return plan.shape.inner % 8 == 0 && 16 % plan.lanes == 0;
-}
-
-// Where they do not, the gate is read off y afterwards. Each warp makes 32 bytes of one sample's.
-template <class Y>
-__global__ void gate_from_output(const __grid_constant__ ForwardArgs args, int64_t warps_a_sample) {
-  const int64_t elements = args.shape.outer * args.shape.channels * args.shape.inner;
-  const int64_t warp = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) / 32;
-  const int64_t sample = warp / warps_a_sample, first_byte = warp % warps_a_sample * 32;
-  if (sample >= args.shape.samples) return;
-
-  const int lane = threadIdx.x % 32;
-  const Y* from = static_cast<const Y*>(args.y) + sample * elements;
-  float y[8];
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const int64_t element = first_byte * 8 + i * 32 + lane;
-    y[i] = element < elements ? static_cast<float>(from[element]) : 0.0f;
-  }
-  unsigned word = 0;
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const unsigned signs = __ballot_sync(kWholeWarp, y[i] > 0.0f);
-    if (lane / 4 == i) word = signs;
-  }
-  int64_t byte = first_byte + lane;
-  if (byte >= args.gate_bytes) return;
-  if (args.tiled_gate) {
-    byte += tiling_shift(args, byte * 8 / args.shape.channels, byte * 8 % args.shape.channels) / 8;
-  }
-  args.gate[sample * args.gate_bytes + byte] = word >> lane % 4 * 8;
-}
 
 }  // namespace
 

@@ -61,7 +61,7 @@ struct Problem {
   int kept_bytes;      // Shared memory a thread and tile, for the inputs that both passes read.
   int late_bytes;      // The same for the inputs that only the second pass reads.
   int written_bytes;   // Of output, a thread and tile.
-  bool has_flat_gate;  // Its runs are an eighth of an element long for each channel of a slab.
+  bool has_flat_gate;  // One that is not tiled, so that a slab has it in runs of a few bytes.
   int group = 1;       // Channels in each.
   int copies = 1;      // `shape` counts them as channels.
   auto operator<=>(const Problem&) const = default;
