@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import os
+import pathlib
 import platform
 import re
 import shutil
@@ -80,4 +81,8 @@ def _choose_nvcc() -> None:
         return
     for file in files:
         if file.name == "nvcc":
-            os.environ["CUDACXX"] = str(file.locate())
+            nvcc = pathlib.Path(str(file.locate()))
+            os.environ["CUDACXX"] = str(nvcc)
+            # It looks for its libraries in lib64, and the wheels have them in lib.
+            folders = [str(nvcc.parent.parent / "lib"), os.environ.get("LIBRARY_PATH")]
+            os.environ["LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))

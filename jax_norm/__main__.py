@@ -39,7 +39,7 @@ def _describe_kernels(on_nvidia: bool) -> tuple[str, bool]:
     try:
         native = extension.require()
     except extension.Unavailable as error:
-        return f"not loaded. {error}", False
+        return str(error), False
     built = f"built for architectures {native.ARCHITECTURES} with jaxlib {native.JAXLIB_VERSION}"
     if on_nvidia:
         return f"loaded, {built}", True
