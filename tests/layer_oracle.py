@@ -3,7 +3,9 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from oracle import assert_close, f32
+from oracle import assert_close, custom_calls, f32
+
+import jax_norm
 
 RNG = np.random.default_rng(0)
 X, RESIDUAL = RNG.normal(1, 2, (2, 8, 3, 4, 8)).astype(f32)
@@ -61,3 +63,27 @@ def pmap_step(apply, params, x):
     return jax.pmap(run, "i", in_axes=(None, 0), backend="cpu")(
         params, x.reshape(4, -1, *x.shape[1:])
     )
+
+
+def resnet_block(conv, norm, x):
+    y = norm(1, conv(1, jax.nn.relu(norm(0, conv(0, x)))))
+    return jax.nn.relu(y + norm(2, conv(2, x)))
+
+
+def assert_is_fused_block(block):
+    """A framework's `resnet_block` has the calls of one that is written on the functions."""
+
+    def norm(x, **fused):
+        return jax_norm.batch_norm(x, X[0, 0, 0], X[0, 0, 1], **fused)[0]
+
+    @jax_norm.fuse
+    def by_hand(x):
+        return norm(norm(x, activation="relu"), residual=norm(2 * x), activation="relu")
+
+    def calls_of(block):
+        calls = custom_calls(jax.value_and_grad(lambda x: block(x).sum()), X)
+        return {(name, *map(frozenset, arrays)) for name, *arrays in calls}
+
+    assert calls_of(block) == calls_of(by_hand) != set()
+    fused = sorted(row.fused for row in jax_norm.explain(block, X).rows)
+    assert fused == [(), ("add", "relu", "shortcut's norm"), ("relu",)]

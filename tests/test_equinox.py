@@ -103,8 +103,10 @@ def test_under_vmap_each_norm_is_one_fused_kernel():
     model = jax_norm.equinox.accelerate(model)
     rows = jax_norm.explain(apply, model, state, IMAGES).rows
     assert [row.fused[:1] for row in rows] == [("relu",), ("silu",), (), ()]
-    calls = custom_calls(lambda x: apply(model, state, x), IMAGES)
-    assert [call[0] for call in calls] == ["forward"] * 4
+    calls = custom_calls(
+        jax.grad(lambda x: jax.tree.leaves(apply(model, state, x))[0].var()), IMAGES
+    )
+    assert [call[0] for call in calls] == ["forward"] * 4 + ["backward"] * 4
 
 
 def test_accelerate_warns():

@@ -47,13 +47,37 @@ def test_the_transformer_learns_as_in_plain_jax(platform, path):
     assert float(re.search(r"difference: (\S+)", output)[1]) < 1e-3
 
 
+def test_the_documentation_of_nnx():
+    pytest.importorskip("flax.nnx", exc_type=ImportError)  # It can lag behind a new jax.
+    test_documentation(ROOT / "docs" / "frameworks.md", of_nnx=True)
+
+
+def test_the_chart_shows_the_documented_figures(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks import chart
+
+    assert (ROOT / "docs" / "speed.svg").read_text() == chart.draw()
+
+
+def test_the_sweep_is_seeded_and_varied(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks.architectures import draw_cases
+
+    first, again, other = ([case for _, case in draw_cases(seed)] for seed in (0, 0, 1))
+    assert first == again != other and len(set(first)) >= 100
+    assert {case.dtype for case in first} == {"bfloat16", "float16", "float32"}
+    assert any(case.shape[case.axis] % 2 for case in first)
+    assert any(case.shape[:2] == (1, 1) and case.inference for case in first)
+
+
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
 )
-def test_documentation(page):
+def test_documentation(page, of_nnx=False):
     names = {"__name__": __name__}
     for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
-        exec(compile(block, page.name, "exec"), names)
+        if ("import nnx" in block) == of_nnx or "import jax\n" in block:
+            exec(compile(block, page.name, "exec"), names)
     assert jnp.isfinite(names["y"]).all()
 
 

@@ -64,7 +64,7 @@ def test_one_sample_at_a_time(implementation, spatial):
 @pytest.mark.parametrize("spatial", [(), (4, 6)], ids=str)
 def test_vmap_copies_no_parameter(spatial):
     case = GroupCase((3, 20, *spatial), groups=2, axis=1)
-    one = dataclasses.replace(case, axis=0).function(None)
+    one = dataclasses.replace(case, axis=0).function("cuda")
     text = lower_for_cuda(jax.vmap(one, ({"x": 0, "scale": None, "bias": None},)), case.draw())
     (operand_types,) = re.findall(r"@jax_norm.* : \((.*)\) ->", text)
     assert operand_types.count("tensor<") == 3 and operand_types.count("tensor<3x") == 1

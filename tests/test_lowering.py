@@ -10,11 +10,11 @@ from oracle import Case, bf16, custom_calls, f16, f32, lower_for_cuda, random_ca
 CASE = Case((6, 5, 16), dtype=bf16, activation="relu", residual=True)
 
 
-def step_of(case, wrap=lambda norm: norm):
+def step_of(case, wrap=lambda norm: norm, implementation=None):
     """Forward and backward, with no arithmetic of its own."""
 
     def step(inputs):
-        y, vjp = jax.vjp(lambda inputs: wrap(case.function(None))(inputs)["y"], inputs)
+        y, vjp = jax.vjp(lambda inputs: wrap(case.function(implementation))(inputs)["y"], inputs)
         return y, vjp(y)
 
     return step
@@ -89,7 +89,8 @@ def test_the_kernel_converts(dtype, out_dtype):
 @pytest.mark.parametrize("seed", range(20))
 def test_random_cases_reach_the_kernels(seed):
     case = random_case(seed)
-    assert len(custom_calls(step_of(case), case.draw())) == 2
+    step = step_of(case, implementation="cuda" if case.frozen else None)  # Or else it is small.
+    assert len(custom_calls(step, case.draw())) == 2
 
 
 @pytest.mark.parametrize(

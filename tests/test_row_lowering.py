@@ -72,7 +72,7 @@ def test_vmap_over_x_only_adds_rows():
 
     def mapped(inputs):
         axes = {"x": 0, "residual": 0, "scale": None, "bias": None}
-        return jax.vmap(RowCase((5, 16), arrays=ADD.arrays).function(None), (axes,))(inputs)
+        return jax.vmap(RowCase((5, 16), arrays=ADD.arrays).function("cuda"), (axes,))(inputs)
 
     text = lower_for_cuda(mapped, inputs)
     assert "shared = 3" in text and "tensor<3x1x1x16xf32>" not in text

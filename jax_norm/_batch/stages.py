@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax_norm._batch import primitives, reference
 from jax_norm._batch.primitives import MOMENTS, SUMS
 from jax_norm._batch.reference import Options
-from jax_norm._core import varying
+from jax_norm._core import debugging, varying
 from jax_norm._core.gradient import with_gradient
 from jax_norm._core.kernel import Arrays, Names
 from jax_norm._core.moments import Moments
@@ -36,7 +36,7 @@ def _batch_norm(
     return with_gradient(norm.forward, norm.backward, sync.mapped_axes if sync else ())(inputs)
 
 
-_jitted_batch_norm = jax.jit(_batch_norm, static_argnums=(1, 2, 3))
+_jitted_batch_norm = debugging.jit_unless_checking(_batch_norm, static_argnums=(1, 2, 3))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,11 +1,14 @@
 """`jax_debug_nans` and `jax_debug_infs` for a kernel."""
 
 from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 
 from jax_norm._core.kernel import Names
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _NORMS = {"batch": "batch norm", "group": "group or instance norm", "row": "layer or RMS norm"}
 
@@ -13,6 +16,12 @@ _NORMS = {"batch": "batch norm", "group": "group or instance norm", "row": "laye
 def wanted_checks() -> dict[str, Callable[[jax.Array], jax.Array]]:
     tests = {"nan": jnp.isnan, "inf": jnp.isinf}
     return {kind: test for kind, test in tests.items() if getattr(jax.config, f"jax_debug_{kind}s")}
+
+
+def jit_unless_checking(function: _Function, static_argnums: tuple[int, ...]) -> _Function:
+    """Under vmap, JAX would look for the culprit inside a jit with its checks off."""
+    jitted = jax.jit(function, static_argnums=static_argnums)
+    return cast(_Function, lambda *args: (function if wanted_checks() else jitted)(*args))
 
 
 def checked(

@@ -37,7 +37,7 @@ def lower(
     plain = functools.partial(run_reference, kernel, call)
     if call.transposed or 0 in x.shape:
         return _lower_function(plain, ctx, values)
-    if small := for_xla(kernel, call, x, _count_devices(ctx)):
+    if _count_devices(ctx) == 1 and (small := for_xla(kernel, call, x)):
         return _lower_function(functools.partial(run_reference, kernel, small), ctx, values)
     if not call.devices and _count_devices(ctx) > 1:
         spread = functools.partial(_spread, kernel, bind, call, _count_devices(ctx))
@@ -54,10 +54,10 @@ def lower(
     return _lower_custom_call(kernel, native, ctx, values, call)
 
 
-def for_xla(kernel: Kernel, call: Call, x: Any, devices: int) -> Call | None:
+def for_xla(kernel: Kernel, call: Call, x: Any) -> Call | None:
     """The call to run as plain JAX, if the choice is free and XLA is faster."""
-    is_bound = call.demands_kernel or call.devices or jax.export.is_symbolic_dim(x.size)
-    return None if is_bound else kernel.for_xla(call, x.size // devices)
+    is_bound = call.demands_kernel or jax.export.is_symbolic_dim(x.size)
+    return None if is_bound else kernel.for_xla(call, x.size)
 
 
 def _lower_function(

@@ -28,9 +28,7 @@ def is_left_to_xla(eqn: jax.extend.core.JaxprEqn) -> bool:
     primitive = _by_target.get(eqn.primitive.name)
     if primitive is None:
         return False
-    return (
-        lowering.for_xla(primitive._kernel, eqn.params["call"], eqn.invars[0].aval, 1) is not None
-    )
+    return lowering.for_xla(primitive._kernel, eqn.params["call"], eqn.invars[0].aval) is not None
 
 
 def drop_unused(param: str, used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax_norm._batch import primitives as batch
 from jax_norm._batch.primitives import MOMENTS, SUMS
 from jax_norm._batch.reference import Options, positions
-from jax_norm._core import varying
+from jax_norm._core import debugging, varying
 from jax_norm._core.gradient import with_gradient
 from jax_norm._core.kernel import Arrays, Names, Shards
 from jax_norm._core.primitive import Primitive
@@ -44,7 +44,7 @@ def fits_a_block(group: int, inner: int) -> bool:
     return group <= 256 if inner > 1 else math.lcm(group, 4) <= 128
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@functools.partial(debugging.jit_unless_checking, static_argnums=(1, 2))
 def group_norm(inputs: Arrays, options: Options, demands_kernel: bool) -> jax.Array:
     is_fused = fits_a_block(options.group, inputs["x"].shape[-1])
     norm = _Norm(options, demands_kernel, is_fused)

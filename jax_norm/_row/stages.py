@@ -3,16 +3,14 @@
 import dataclasses
 import functools
 
-import jax
-
-from jax_norm._core import varying
+from jax_norm._core import debugging, varying
 from jax_norm._core.gradient import with_gradient
 from jax_norm._core.kernel import Arrays, Names
 from jax_norm._row import primitives, reference
 from jax_norm._row.reference import SETS, Options
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@functools.partial(debugging.jit_unless_checking, static_argnums=(1, 2))
 def row_norm(inputs: Arrays, options: Options, demands_kernel: bool) -> Arrays:
     """For collapsed arrays, returns y, any parallel_y, and the sum unless that is x."""
     norm = _Norm(options, demands_kernel)
