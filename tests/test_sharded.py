@@ -14,6 +14,7 @@ from oracle import Case, assert_close, lower_for_cuda, pull_back
 from row_oracle import RowCase
 from sharded_cases import BATCH, BOTH, GROUP, ROWS, SPLIT, collectives, shardings, step_of
 
+import jax_norm
 from jax_norm._core import lowering
 
 axis_types = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
@@ -62,6 +63,28 @@ def test_nothing_large_moves(name, parameters, kind, stages):
     assert max(size for _, size in moves) <= np.prod(case.shape) / 16
     if parameters == P():
         assert {kind for kind, _ in moves} == {"all-reduce"}
+
+
+@axis_types
+def test_a_fused_shortcut(kind, stages):
+    def block(inputs):
+        parameters = inputs["scale"], inputs["bias"]
+        y, _ = jax_norm.batch_norm(inputs["x"], *parameters)
+        shortcut, moments = jax_norm.batch_norm(inputs["residual"], *parameters[::-1])
+        return {"y": jax.nn.relu(y + shortcut), "var": moments.var}
+
+    case, spec = SPLIT["batch tiled"]
+    inputs, mesh = case.draw(), mesh_of(kind)
+    expected = jax.device_get(step_of(block)(inputs))
+    stages.clear()
+    with jax.set_mesh(mesh):
+        arrays = jax.device_put(inputs, shardings(inputs, mesh, spec))
+        step = step_of(jax_norm.fuse(block))
+        assert "residual_mean" in lower_for_cuda(step, arrays)
+        compiled = step.lower(arrays).compile()
+        assert_close(compiled(arrays), expected, 3e-5)
+    assert stages and "whole" not in stages
+    assert {kind for kind, _ in collectives(compiled.as_text())} == {"all-reduce"}
 
 
 def test_batch_norm_runs_the_split_stages_with_three_all_reduces(stages):
