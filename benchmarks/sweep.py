@@ -25,9 +25,9 @@ def chosen(case: Case) -> timing.Workload:
     return jax_peers.ours(case, not case.inference, implementation=None)
 
 
-def compiled(workload: timing.Workload) -> Any:
+def lowered(workload: timing.Workload) -> Any:
     run: Any = workload.run
-    return run.lower(*workload.draw(0)).compile()
+    return run.lower(*workload.draw(0))
 
 
 def compare(cases: list[tuple[str, Case]]) -> None:
@@ -38,7 +38,7 @@ def compare(cases: list[tuple[str, Case]]) -> None:
     print_row(*["---"] * 6)
     speedups = []
     for (model, case), pair in zip(cases, pairs, strict=True):
-        path = "kernel" if 'target="jax_norm_' in compiled(pair[0]).as_text() else "JAX"
+        path = "kernel" if "@jax_norm_" in lowered(pair[0]).as_text() else "JAX"
         ours, stock = map(timing.kernel_time, pair)
         speedups.append(stock / ours)
         print_row(model, case, path, f"{ours:.1f}", f"{stock:.1f}", f"{stock / ours:.2f}")
@@ -58,7 +58,7 @@ def grow() -> None:
     print_row(*["---"] * 5)
     for case, pair in zip(GROWING, pairs, strict=True):
         times = [timing.kernel_time(workload) for workload in pair]
-        scratch = [compiled(w).memory_analysis().temp_size_in_bytes / 2**20 for w in pair]
+        scratch = [lowered(w).compile().memory_analysis().temp_size_in_bytes / 2**20 for w in pair]
         cells = ((f"{a:.1f} to {b:.1f}", f"{b / a:.1f}") for a, b in (times, scratch))
         print_row(case, *(cell for both in cells for cell in both))
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 
 import jax
@@ -71,6 +72,11 @@ class RowCase:
     @property
     def adds(self):
         return bool({*self.arrays} - {"scale", "bias"} or self.rate or self.sum_dtype)
+
+    @property
+    def sums_x_alone(self):
+        is_bare = {*self.arrays} <= {"scale", "bias", "parallel_scale", "parallel_bias"}
+        return self.adds and is_bare and not self.rate and self.sum_dtype in (None, self.dtype)
 
     def draw(self, seed=0):
         """Inputs by name. Every row has a mean and a spread of its own."""
@@ -173,32 +179,46 @@ class RowCase:
         others = [axis for axis in range(len(self.shape)) if axis not in axes]
         a = {n: np.expand_dims(v, others) if v.ndim == len(axes) else v for n, v in inputs.items()}
         rates = self.rate, self.rate if self.parallel_rate is None else self.parallel_rate
-        gains = [kept(self.shape, r, i) / (1 - r) if r else 1 for i, r in enumerate(rates)]
-        branches = (a["x"] + a.get("pre_bias", 0)) * gains[0] + a.get("parallel_x", 0) * gains[1]
-        row_scale, layer_scale = a.get("row_scale", 1), a.get("layer_scale", 1)
-        total = branches * row_scale * layer_scale + a.get("residual", 0)
+        gains = [kept(self.shape, r, i) / (1 - r) if r else None for i, r in enumerate(rates)]
+        branches = times(plus(a["x"], a.get("pre_bias")), gains[0])
+        if "parallel_x" in a:
+            branches = branches + times(a["parallel_x"], gains[1])
+        row_scale, layer_scale = a.get("row_scale"), a.get("layer_scale")
+        total = plus(times(branches, row_scale, layer_scale), a.get("residual"))
         x = total if rounded_sum is None else rounded_sum
         n, through_norm = normalized(x, axes, mask, self.norm == "layer", self.epsilon)
+        prefixes = ["", "parallel_"][: 1 + ("parallel_scale" in a or "parallel_bias" in a)]
         scales = {
-            prefix: a[prefix + "scale"] + self.scale_offset if prefix + "scale" in a else 1
-            for prefix in ("", "parallel_")
+            p: a[p + "scale"] + self.scale_offset if p + "scale" in a else None for p in prefixes
         }
-        outputs = {p + "y": n * scale + a.get(p + "bias", 0) for p, scale in scales.items()}
+        outputs = {p + "y": plus(times(n, s), a.get(p + "bias")) for p, s in scales.items()}
 
         def backward(given):
-            g, dn = {}, np.zeros(self.shape)
-            for prefix, scale in scales.items():
-                dz = given.get(prefix + "y", 0)
-                g |= {prefix + "scale": dz * n, prefix + "bias": dz}
-                dn += dz * scale
-            dtotal = g["residual"] = through_norm(dn) + given.get("sum", 0)
-            g["row_scale"] = dtotal * branches * layer_scale
-            g["layer_scale"] = dtotal * branches * row_scale
-            g["x"], g["parallel_x"] = (dtotal * row_scale * layer_scale * gain for gain in gains)
-            g["pre_bias"] = g["x"]
-            return {name: summed_to(a[name], g[name], self.shape) for name in a}
+            dz = {p: given.get(p + "y", 0) for p in prefixes}
+            dn = np.broadcast_to(plus(*(times(dz[p], scales[p]) for p in prefixes)), self.shape)
+            dtotal = plus(through_norm(dn), given.get("sum"))
+            factors = {
+                "residual": [dtotal],
+                "row_scale": [dtotal, branches, layer_scale],
+                "layer_scale": [dtotal, branches, row_scale],
+                "x": [dtotal, row_scale, layer_scale, gains[0]],
+                "pre_bias": [dtotal, row_scale, layer_scale, gains[0]],
+                "parallel_x": [dtotal, row_scale, layer_scale, gains[1]],
+            }
+            for p in prefixes:
+                factors |= {p + "scale": [dz[p], n], p + "bias": [dz[p]]}
+            return {name: summed_to(a[name], times(*factors[name]), self.shape) for name in a}
 
         return outputs | {"sum": total}, backward
+
+
+def plus(*terms):
+    """Of those that are not None."""
+    return functools.reduce(np.add, (term for term in terms if term is not None))
+
+
+def times(*factors):
+    return functools.reduce(np.multiply, (factor for factor in factors if factor is not None))
 
 
 def normalized(x, axes, mask, centered, epsilon):
@@ -249,6 +269,8 @@ def check(case, implementation, inputs=None, *, tolerance=1e-5, used=None, wante
         # A sum of random terms may come out small by chance, and its rounding errors do not.
         typical = max(1, math.sqrt(inputs["x"].size / max(gradient.size, 1)))
         allowed = tolerance
+        if name == "x" and case.sums_x_alone:  # JAX then adds two gradients that are each rounded.
+            allowed += float(jnp.finfo(case.dtype).eps)
         if name == "row_scale":  # It is made from the residual's gradient, once that is rounded.
             allowed += 2 * float(jnp.finfo(inputs.get("residual", outputs["sum"]).dtype).eps)
         assert_close(gradient, gradients[name], allowed, f"gradient of {name}", typical)

@@ -1,6 +1,7 @@
 """Thousands of seeded shapes, dtypes, layouts and fusions on the kernels, against float64."""
 
 import contextlib
+import functools
 
 import group_oracle
 import jax
@@ -9,18 +10,25 @@ import oracle
 import pytest
 import row_oracle
 from devices import pretending
+from oracle import bf16
 
 pytestmark = pytest.mark.gpu
 
 EACH = 25  # Cases in one test.
 
 
+def with_tolerance(check, case):
+    """docs/numerics.md gives bfloat16's approximate SiLU a bound of its own."""
+    is_coarse = case.activation == "silu" and case.dtype == (case.out_dtype or case.dtype) == bf16
+    return functools.partial(check, tolerance=1e-4) if is_coarse else check, case
+
+
 def batch(seed, size):
-    return oracle.check, oracle.random_case(seed, size)
+    return with_tolerance(oracle.check, oracle.random_case(seed, size))
 
 
 def group(seed, size):
-    return row_oracle.check, group_oracle.random_case(seed, size)
+    return with_tolerance(row_oracle.check, group_oracle.random_case(seed, size))
 
 
 def row(seed, size):
