@@ -88,5 +88,18 @@ def test_large_arrays_fill_the_device(device, shape, fusion):
     assert plan.blocks >= 0.85 * DEVICES[device][0]
 
 
+@pytest.mark.parametrize("sums", [0, 2, 5])
+def test_workspace_grows_no_faster_than_the_rows(sums):
+    rng = np.random.default_rng(0)
+    for _ in range(1000):
+        samples, rows, heads, width = (int(2 ** rng.uniform(0, top)) for top in (6, 18, 3, 19))
+        rows += 3  # Ragged rows start in up to four phases, and a lone row needs no partial sums.
+        small, large = (
+            row.workspace_bytes(row.Shape(samples, count, heads, width), sums)
+            for count in (rows, 10 * rows)
+        )
+        assert large <= 10 * small, (samples, rows, heads, width)
+
+
 def test_more_samples_than_a_grid_holds_have_no_plan():
     assert plan_for((2**31, 2, 1, 8), "forward", _native.Device(*DEVICES["H100"])) is None
