@@ -100,6 +100,11 @@ def projected(x, r, s, **options):
     return relu(y + shortcut), moments.var, running, others.var
 
 
+def scaled_by_the_shortcut(x, r, s):
+    shortcut, moments = jax_norm.batch_norm(r, s)
+    return relu(jax_norm.batch_norm(x, moments.var)[0] + shortcut)
+
+
 TAKEN = {
     "shortcut": (projected, ["add relu shortcut's norm", ""]),
     "shortcut, fused twice": (fuse(projected), ["add relu shortcut's norm", ""]),
@@ -115,6 +120,7 @@ TAKEN = {
         lambda x, r, s: (relu(batch(x, s) + (y := batch(r, s))), y),
         ["add relu", ""],
     ),
+    "shortcut whose statistics are the scale": (scaled_by_the_shortcut, ["add relu", ""]),
     "bias": (lambda x, r, s: layer(r + (x + s), s), ["add bias"]),
     "bias first": (lambda x, r, s: layer((s.reshape(1, 1, 8) + x) + r, s), ["add bias"]),
     "vmap of a bias": (jax.vmap(lambda x, r, s: layer(r + (x + s), s), (0, 0, None)), ["add bias"]),
@@ -162,6 +168,10 @@ LEFT = {
     "itself": (lambda x, r, s: (y := batch(x, s)) + y, "another use"),
     "cycle": (needing_its_statistics, "needs its result"),
     "scale from the sum": (lambda x, r, s: layer(t := x + r, t[0, 0]), "needs its result"),
+    "the sum as the scale": (
+        lambda x, r, s: jax_norm.layer_norm(t := x[0, 0] + s, t),
+        "needs its result",
+    ),
     "two axes": (lambda x, r, s: jax_norm.layer_norm(x + r, axis=(1, 2)), "last axis"),
     "add after the activation": (lambda x, r, s: batch(x, s, activation="relu") + r, ""),
     "mask": (lambda x, r, s: relu(batch(x, s, mask=r > 0)), "no kernel for a mask"),

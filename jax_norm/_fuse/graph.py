@@ -46,8 +46,7 @@ class Graph:
             else:
                 after.append(eqn)
                 late.update(eqn.outvars)
-        moved = {var for eqn in after for var in eqn.outvars}
-        if any(eqn.effects for eqn in after) or not moved.isdisjoint(_variables(new[0])):
+        if any(eqn.effects for eqn in after) or not late.isdisjoint(_variables(new[0])):
             return False
 
         self.eqns[places[0] : places[-1] + 1] = before + new + after
