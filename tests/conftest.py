@@ -8,7 +8,7 @@ import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
 pytest.register_assert_rewrite(
-    "devices", "group_oracle", "layer_oracle", "oracle", "row_oracle", "sharded_cases"
+    "devices", "fuse_cases", "group_oracle", "layer_oracle", "oracle", "row_oracle", "sharded_cases"
 )
 
 

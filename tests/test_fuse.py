@@ -4,53 +4,26 @@ import re
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
+from fuse_cases import (
+    RNG,
+    R,
+    S,
+    X,
+    assert_same,
+    batch,
+    block,
+    frozen,
+    fused_by,
+    group,
+    layer,
+    projected,
+)
 from jax.nn import relu, silu
-from jax.sharding import AxisType, PartitionSpec
 from oracle import assert_close, bf16, custom_calls, f32, lower_for_cuda
 
 import jax_norm
 from jax_norm import explain, fuse
-
-RNG = np.random.default_rng(0)
-X, R = RNG.normal(size=(2, 4, 6, 8)).astype(f32)
-S = RNG.normal(size=8).astype(f32)
-
-
-def batch(x, s, **options):
-    return jax_norm.batch_norm(x, s, s / 3, **options)[0]
-
-
-def layer(x, s, **options):
-    return jax_norm.layer_norm(x, s, s / 3, **options)
-
-
-def group(x, s, **options):
-    return jax_norm.group_norm(x, s, s / 3, num_groups=2, **options)
-
-
-def frozen(x, s, **options):
-    return jax_norm.batch_norm_inference(x, s / 2, s * s + 1, s, s / 3, **options)
-
-
-def values_and_gradients(function, *args):
-    def loss(*args):
-        outputs = jax.tree.leaves(function(*args))
-        return sum(jnp.sin(y.astype(f32) + i).sum() for i, y in enumerate(outputs)), outputs
-
-    return jax.jit(jax.grad(loss, range(len(args)), has_aux=True))(*args)
-
-
-def assert_same(function, *args, tolerance=2e-5, wrap=lambda f: f):
-    actual, expected = (values_and_gradients(wrap(f), *args) for f in (fuse(function), function))
-    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        assert a.dtype == e.dtype
-        assert_close(a, e, tolerance)
-
-
-def fused_by(function, *args):
-    return [" ".join(row.fused) for row in explain(function, *args).rows]
 
 
 @jax.custom_jvp
@@ -91,13 +64,6 @@ def by_hand(x, r, s):
 def projections(x, r, s):
     y = layer(x, s)
     return [y.astype(bf16) * k for k in (1, 2, 3)]
-
-
-def projected(x, r, s, **options):
-    y, moments = jax_norm.batch_norm(x, s, s / 3, **options)
-    shortcut, others = jax_norm.batch_norm(r, 1 - s, s * s, **options)
-    running = 0.9 * others.mean
-    return relu(y + shortcut), moments.var, running, others.var
 
 
 def scaled_by_the_shortcut(x, r, s):
@@ -193,75 +159,6 @@ def test_left_alone(name):
     assert_same(function, X, R, S)
 
 
-def block(x, r, s):
-    return relu(batch(x, s) + r)
-
-
-def sharded(function):
-    mesh = jax.make_mesh((2,), ("i",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
-    rows = PartitionSpec("i")
-    return jax.shard_map(
-        function, mesh=mesh, in_specs=(rows, rows, PartitionSpec()), out_specs=rows
-    )
-
-
-def synced(x, r, s):
-    return relu(batch(x, s, axis_name="i") + r)
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        jax.jit(block),
-        jax.checkpoint(block),
-        lambda x, r, s: jax.lax.scan(lambda x, _: (block(x, r, s), None), x, length=2)[0],
-        lambda x, r, s: jax.lax.cond(s[0] < 1e9, block, lambda x, r, s: x, x, r, s),
-        sharded(synced),
-        fuse(block),
-    ],
-    ids=["jit", "remat", "scan", "cond", "shard_map", "fuse"],
-)
-def test_it_looks_inside(function):
-    jax.jit(function)(X, R, S)  # What jit has cached must not hide the norm.
-    assert fused_by(function, X, R, S) == ["add relu"]
-    assert "residual" in custom_calls(fuse(function), X, R, S)[-1][1]
-    assert_same(function, X, R, S)
-    assert "jax_norm[" not in str(jax.make_jaxpr(jax.jit(block))(X, R, S))
-
-
-@pytest.mark.parametrize(
-    ("function", "wrap"),
-    [
-        (block, lambda f: jax.vmap(f, (1, 1, None))),
-        (block, lambda f: lambda x, r, s: jax.vmap(f, (None, None, 0))(x, r, jnp.stack([s, -s]))),
-        (block, jax.checkpoint),
-        (block, lambda f: lambda x, r, s: jax.jvp(f, (x, r, s), (r, x, s))),
-        (synced, lambda f: jax.vmap(f, (0, 0, None), axis_name="i")),
-        (synced, lambda f: lambda x, r, s: jax.vmap(f, axis_name="i")(x, r, r[:, 0])),
-        (synced, sharded),
-    ],
-    ids=[
-        "vmap",
-        "vmap-scale",
-        "remat",
-        "jvp",
-        "vmap-axis",
-        "vmap-axis-scale",
-        "shard_map",
-    ],
-)
-def test_it_composes(function, wrap):
-    assert_same(function, X, R, S, wrap=wrap)
-
-
-def test_pmap():
-    def step(function):
-        gradient = jax.grad(lambda *args: jnp.sin(function(*args)).sum(), (0, 1, 2))
-        return jax.pmap(gradient, "i", in_axes=(0, 0, None), backend="cpu")(X, R, S)
-
-    assert_close(step(fuse(synced)), step(synced), 2e-5)
-
-
 def test_the_program_is_the_hand_fused_one():
     def by_hand(x, r, s):
         return batch(x, s, residual=r, activation="relu")
@@ -277,23 +174,6 @@ def test_a_shortcuts_output_and_gradient_stay_on_chip():
     assert all(
         "gate" in operands and "dresidual" not in results for _, operands, results in calls[2:]
     )
-
-
-@pytest.mark.parametrize(
-    ("axis_name", "wrap"),
-    [
-        (None, jax.checkpoint),
-        (None, lambda f: lambda x, r, s: jax.jvp(f, (x, r, s), (r, x, s))),
-        (None, lambda f: jax.vmap(f, (1, 1, None))),
-        (None, lambda f: lambda x, r, s: f(x, jax.lax.stop_gradient(r), s)[::3]),
-        ("i", lambda f: jax.vmap(f, (0, 0, None), axis_name="i")),
-        ("i", lambda f: lambda x, r, s: jax.vmap(f, axis_name="i")(x, r, r[:, 0])),
-        ("i", lambda f: sharded(lambda *args: f(*args)[0])),
-    ],
-    ids=["remat", "jvp", "vmap", "partly", "vmap-axis", "vmap-axis-scale", "shard_map"],
-)
-def test_a_shortcut_composes(axis_name, wrap):
-    assert_same(lambda *args: projected(*args, axis_name=axis_name), X, R, S, wrap=wrap)
 
 
 def test_arguments_and_results_of_any_kind():
@@ -342,60 +222,6 @@ def test_a_norm_between_convolutions_is_channels_last(norm, lone):
     )
     assert_same(function, x, kernel, S, tolerance=1e-4)
     assert fused_by(lambda x: batch(x, S, feature_axes=1), x) == [""]
-
-
-def random_block(seed):
-    """Steps take earlier values, most often the last, so that patterns both form and break."""
-    rng = np.random.default_rng(seed)
-    steps = [
-        *[lambda a, b, s, norm=norm: norm(a, s) for norm in (batch, batch, layer, group, frozen)],
-        lambda a, b, s: jax_norm.rms_norm(a, s),
-        lambda a, b, s: jax_norm.add_layer_norm(a, b, s)[0],
-        lambda a, b, s: a * jax_norm.batch_norm(b)[1].var,
-        *[lambda a, b, s: a + b, lambda a, b, s: b + a] * 2,
-        *[lambda a, b, s: relu(a), lambda a, b, s: silu(a)] * 2,
-        lambda a, b, s: a + s,
-        lambda a, b, s: layer(b + (a + s), s),
-        lambda a, b, s: relu(batch(a, s) + batch(b, -s)),
-        lambda a, b, s: jnp.maximum(a, 0),
-        lambda a, b, s: a * jax.nn.sigmoid(a),
-        lambda a, b, s: jax.jit(block)(a, b, s),
-    ]
-    program = [
-        (
-            steps[rng.integers(len(steps))],
-            -1 if rng.random() < 0.8 else rng.integers(i),
-            rng.integers(i),
-        )
-        for i in range(2, 12)
-    ]
-    returned = [-1, rng.integers(12)]
-
-    def function(x, r, s):
-        values = [x, r]
-        for step, a, b in program:
-            values.append(step(values[a], values[b], s))
-        return [values[i] for i in returned]
-
-    return function
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_random_blocks(seed):
-    with jax.enable_checks():
-        assert_same(random_block(seed), X, R, S, tolerance=1e-3)
-
-
-def test_random_blocks_have_something_to_fuse():
-    assert sum(any(fused_by(random_block(seed), X, R, S)) for seed in range(20)) >= 10
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(10))
-def test_random_blocks_on_the_kernels(seed):
-    function = random_block(seed)
-    assert "jax_norm_" in jax.jit(fuse(function)).lower(X, R, S).compile().as_text()
-    assert_same(function, X, R, S, tolerance=1e-3)
 
 
 def test_explain_prints_a_table():
