@@ -43,10 +43,10 @@ def test_ragged_edges(case):
 @pytest.mark.parametrize(
     "case",
     [
-        GroupCase((3, 8000, 21), groups=3, dtype=bf16, arrays=UNET, activation="silu"),
+        GroupCase((3, 16000, 21), groups=3, dtype=bf16, arrays=UNET, activation="silu"),
         GroupCase((2, 100_000, 3), arrays=UNET, per_sample=UNET),
         GroupCase((150, 1000, 3), dtype=bf16),
-        GroupCase((2, 400, 902), groups=2, dtype=bf16, arrays=UNET),
+        GroupCase((2, 600, 902), groups=2, dtype=bf16, arrays=UNET),
         GroupCase((2, 1000, 130), groups=13, arrays=UNET),
     ],
     ids=str,

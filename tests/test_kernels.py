@@ -43,7 +43,7 @@ def test_random_large_cases(seed):
         Case((5, 1001), dtype=bf16, parameter_dtype=bf16),
         Case((21, 13, 49), (1,), bf16, "relu", True),
         Case((3, 5, 2001), (1,), activation="relu", residual=True),
-        Case((8000, 37), dtype=bf16, activation="relu", residual=True),
+        Case((27200, 37), dtype=bf16, activation="relu", residual=True),
         Case((1280, 320), dtype=bf16, activation="relu", residual=True),
     ],
     ids=str,
@@ -53,16 +53,40 @@ def test_ragged_edges(case):
         check(case, "cuda")
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case((3001, 200), dtype=bf16, activation="relu", residual=True),
+        Case((1288, 320), dtype=bf16, activation="relu", residual=True),
+        Case((1501, 72), activation="relu", residual=True),
+        Case((20_004, 7), activation="silu", residual=True),
+        Case((11, 9, 2008), (1,), activation="relu", residual=True),
+        Case((701, 9, 24), (1,), bf16, "relu", True),
+    ],
+    ids=str,
+)
+def test_brief_blocks(case):
+    """The split stages apply in them. Here each takes several tiles, and some take fewer."""
+    mesh, whole = jax.sharding.Mesh(jax.devices()[:1], "d"), jax.sharding.PartitionSpec()
+    synced = jax.shard_map(
+        case.function("cuda", axis_name="d"), mesh=mesh, in_specs=whole, out_specs=whole
+    )
+    with pretending(2, 99):
+        check(case, "cuda", function=synced)
+
+
 @pytest.mark.parametrize("device_size", [None, (3, 99)], ids=str)
 @pytest.mark.parametrize(
     "case",
     [
-        Case((2000, 267), dtype=bf16, activation="relu", residual=True),
+        Case((4000, 267), dtype=bf16, activation="relu", residual=True),
         Case((2004, 267), dtype=bf16, activation="silu", residual=True, parameter_dtype=bf16),
         Case((200_000, 3), activation="relu"),
         Case((10_002, 58), activation="relu", residual=True, frozen=True),
         Case((120_000, 36), dtype=bf16, activation="relu", residual=True),
         Case((96, 2051), dtype=bf16),
+        Case((496, 2051), dtype=bf16),
     ],
     ids=str,
 )

@@ -40,7 +40,8 @@ def test_plans_cover_the_array_and_fit_the_device(device, stage):
     for _ in range(200):
         samples, outer, channels, inner = shape = random_shape(rng)
         kept, late = [(1, 0), (1, 1), (2, 0), (3, 0)][rng.integers(4)]
-        plan, packing = plan_for(shape, device, stage, int(rng.choice([2, 4])), kept, late)
+        size = int(rng.choice([2, 4]))
+        plan, packing = plan_for(shape, device, stage, size, kept, late)
         pack, copies = packing.pack, packing.copies
         if plan is None:  # The split stages then serve.
             assert copies > 1 and stage == Stage.FUSED, shape
@@ -58,6 +59,8 @@ def test_plans_cover_the_array_and_fit_the_device(device, stage):
 
         assert plan.shared_bytes <= shared_bytes and plan.blocks < 2**31, shape
         assert plan.cooperative == (stage == Stage.FUSED and posts), shape
+        has_full_packs = pack * size == 16 and (inner == 1 or inner % pack == 0)
+        assert plan.brief <= (stage == Stage.APPLY and has_full_packs), shape
         if plan.cooperative:
             assert plan.blocks <= multiprocessors, shape
         if posts and stage != Stage.APPLY:
@@ -105,6 +108,16 @@ def test_many_channels_go_through_in_rounds():
     assert plan.rounds > 1 and plan.pinned > 0.5 * plan.tiles
 
 
+@pytest.mark.parametrize("shape", [(1, 10**6, 64, 1), (1, 5000, 320, 1), (1, 96, 200, 4096)])
+def test_given_statistics_are_applied_by_brief_blocks(shape):
+    plan, _ = plan_for(shape, stage=Stage.APPLY)
+    assert plan.brief and plan.tiles < 8 and plan.blocks >= 2 * DEVICES["H100"][0]
+
+
+def test_positions_past_31_bits_are_not_brief():
+    assert not plan_for((1, 2**31, 8, 1), stage=Stage.APPLY)[0].brief
+
+
 def test_small_arrays_need_no_team():
     assert plan_for((1, 64, 1024, 1))[0].team == 1
 
@@ -124,6 +137,7 @@ def test_more_slabs_than_a_grid_holds_have_no_plan():
         ((1, 9, 64, 49), 2, True, 8),
         ((1, 9, 64, 3), 2, True, 1),
         ((1, 80_000, 27, 1), 2, True, 8),
+        ((1, 8_000, 27, 1), 2, True, 4),
         ((1, 80_004, 27, 1), 2, True, 4),
         ((1, 80_001, 27, 1), 2, True, 1),
         ((1, 200_000, 36, 1), 2, True, 8),

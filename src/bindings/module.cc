@@ -42,6 +42,7 @@ void bind_slab_planner(nb::module_& module) {
       .def_ro("lanes", &Plan::lanes)
       .def_ro("warps", &Plan::warps)
       .def_ro("bands", &Plan::bands)
+      .def_ro("brief", &Plan::brief)
       .def_ro("team", &Plan::team)
       .def_ro("teams", &Plan::teams)
       .def_ro("rounds", &Plan::rounds)

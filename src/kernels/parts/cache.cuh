@@ -14,6 +14,7 @@ __device__ inline CachePolicy last_use() {
   return policy;
 }
 
+// What a load does with no hint.
 __device__ inline CachePolicy later_use() {
   CachePolicy policy;
   asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));

@@ -119,7 +119,7 @@ struct Share {
       const auto& pack = reinterpret_cast<const float (&)[V]>(values[k * V]);
       const Flags present = of_pack(flags, k);
       if (kMayBeRagged ? present == kWholePack : present != 0) {
-        store(to + k * stride, pack);
+        store</*kStreaming=*/false>(to + k * stride, pack);
       } else if (kMayBeRagged && present != 0) {
 #pragma unroll
         for (int i = 0; i < V; ++i) {

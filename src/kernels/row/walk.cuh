@@ -42,6 +42,11 @@ struct Place {
   }
 };
 
+// One pass runs about 1% faster with no hint. Only a second pass has anything in L2 to protect.
+__device__ inline CachePolicy policy_for(Stage stage) {
+  return stage == Stage::kApply ? last_use() : later_use();
+}
+
 // A row, as one thread sees it.
 template <Variant K>
 struct Row {

@@ -86,7 +86,7 @@ __global__ __launch_bounds__(kMaxThreads, full_blocks(F::kVariant.lean, true)) v
   Values dscale = {}, dbias = {};
 
   const auto fetch = [&](const Row<F::kVariant>& row) {
-    const CachePolicy policy = args.pass.stage == Stage::kReduce ? later_use() : last_use();
+    const CachePolicy policy = policy_for(args.pass.stage);
     row.fetch(args.stats);
     row.fetch(args.x, policy);
     row.fetch(args.dy[0], policy);

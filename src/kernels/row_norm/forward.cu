@@ -68,7 +68,7 @@ __global__ __launch_bounds__(kMaxThreads, full_blocks(F::kVariant.lean, false)) 
   Team team(plan, place, share);
 
   const auto fetch = [&](const Row<F::kVariant>& row) {
-    const CachePolicy policy = args.pass.stage == Stage::kReduce ? later_use() : last_use();
+    const CachePolicy policy = policy_for(args.pass.stage);
     row.fetch(args.branches[0], policy);
     row.fetch(args.pass.totals);
     if (!args.joins) return;

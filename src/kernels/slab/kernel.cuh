@@ -18,6 +18,8 @@
 
 namespace jax_norm::slab {
 
+constexpr int kFirstTiles = 2;  // To prefetch. More would hold up the copies that follow.
+
 template <class Op>
 __global__ void __launch_bounds__(kMaxWarps * 32, 1)
     kernel(const __grid_constant__ typename Op::Args args, const __grid_constant__ Plan plan,
@@ -28,12 +30,15 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
   const bool meets = plan.cooperative();
   const auto grid = cooperative_groups::this_grid();
 
+  // Setting up takes two microseconds, in which DRAM can already work.
+  const Walk first(plan, 0, !Op::kPlanar);
+  if (plan.starts_early) prefetch<kFirstTiles>(plan, first, Op(args, plan, first), kFirstTiles);
+
   // The workspace arrives uninitialised. Each block marks its slots as old, by posting as in the
   // rounds before the first, and nobody reads them until all have.
   cooperative_groups::grid_group::arrival_token all_marked = {};
   if (meets) {
-    const Walk walk(plan, 0, !Op::kPlanar);
-    const Channels<Op> channels(plan, walk, shared, workspace);
+    const Channels<Op> channels(plan, first, shared, workspace);
     channels.post(-2, {});
     channels.post(-1, {});
     all_marked = grid.barrier_arrive();
@@ -59,7 +64,9 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
       if (plan.team > 1) channels.post(round, totals);
     }
     if (plan.stage == Stage::kFused) {
-      if (round + 1 < plan.rounds) prefetch(plan, Walk(plan, round + 1, !Op::kPlanar), op);
+      if (round + 1 < plan.rounds) {
+        prefetch<1>(plan, Walk(plan, round + 1, !Op::kPlanar), op, plan.ahead);
+      }
       if (meets && round == 0) {
         grid.barrier_wait(std::move(all_marked));
       } else {
@@ -88,11 +95,32 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
   }
 }
 
+// The apply stage alone. It starts sooner and needs fewer registers, so that enough brief blocks
+// share a multiprocessor to hide each other's starts.
+template <class Op>
+__global__ void __launch_bounds__(kMinWarps * 32, Op::kPlanar ? 4 : 3)
+    brief_kernel(const __grid_constant__ typename Op::Args args,
+                 const __grid_constant__ Plan plan) {
+  extern __shared__ __align__(16) char shared[];
+  const Walk walk(plan, 0, !Op::kPlanar, /*brief=*/true);
+  const Channels<Op> channels(plan, walk, shared, nullptr);
+  Op op(args, plan, walk);
+  Passes<Op, /*kBrief=*/true> passes(plan, walk, op, shared);
+  if (channels.is_owner()) op.load_channel(channels.index());
+  passes.start_second();
+  op.begin(channels);
+  op.prepare(channels);
+  passes.finish_second();
+}
+
 template <class Op>
 cudaError_t launch(const typename Op::Args& args, const Launch& launch) {
   const Plan& plan = launch.plan;
   LaunchConfig config(plan.blocks(), plan.threads(), plan.shared_bytes, launch.stream);
   if (plan.cooperative()) config.make_cooperative();
+  if constexpr (may_be_brief(Op::kPack * Op::kElementBytes, Op::kRagged)) {
+    if (plan.brief) return config.launch(brief_kernel<Op>, launch.shared_limit, args, plan);
+  }
   return config.launch(kernel<Op>, launch.shared_limit, args, plan, launch.workspace);
 }
 

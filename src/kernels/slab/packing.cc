@@ -11,6 +11,7 @@ constexpr int64_t kLongestRagged = 1 << 30;
 
 // Pooling takes about a microsecond. From so many elements on, a wider pack repays that.
 constexpr int64_t kElementsToWidenOne = 8'000;
+constexpr int64_t kElementsToWidenOneFully = 1'000'000;  // To eight, rather than to four.
 constexpr int64_t kElementsToWidenFour = 4'000'000;
 
 // Copies need a mailbox for every slab. With any groups, some plan has this many lanes.
@@ -32,7 +33,8 @@ Packing choose_packing(const Shape& shape, int widest_element_bytes, bool aligne
     const int copies = pack / std::gcd<int64_t>(shape.channels, pack);
     const Shape flat = {shape.samples, shape.outer / copies, shape.channels * copies, 1};
     const int64_t slabs = shape.samples * ceil_div(flat.channels, kAssuredLanes * pack);
-    const bool pays = elements >= (plain == 1 ? kElementsToWidenOne : kElementsToWidenFour);
+    const int64_t for_one = pack == 8 ? kElementsToWidenOneFully : kElementsToWidenOne;
+    const bool pays = elements >= (plain == 1 ? for_one : kElementsToWidenFour);
     if (shape.outer % copies == 0 && slabs <= kMaxBlocks && pays) return {pack, copies, flat};
   }
   return {plain, 1, shape};

@@ -9,8 +9,13 @@ namespace {
 
 constexpr int64_t kMaxGrid = std::numeric_limits<int>::max();
 
-// DRAM would idle for about three microseconds while a team meets. This much keeps it busy.
+// DRAM would idle for about three microseconds while a team meets. This much keeps it busy. A lone
+// block pauses for less, and prefetches of short runs soon hold up the second pass.
 constexpr int kAheadBytes = 80 * 1024;
+constexpr int kLessAheadBytes = 48 * 1024;
+
+// Early prefetches delay the grid's barrier, which a shorter launch would wait for.
+constexpr int kTilesToStartEarly = 16;
 
 // A ragged plane gets as many as it would need if it started as late in a pack as any does.
 int64_t inner_packs(const Plan& plan) {
@@ -77,12 +82,13 @@ bool lay_out_walk(Plan& plan) {
   plan.pads_a_value = 1.0 * inner_packs(plan) * plan.pack / plan.shape.inner - 1;
   const int64_t positions = plan.shape.outer * inner_packs(plan);
   const int64_t rows = int64_t{plan.team} * plan.block_rows();
-  if (positions / rows > kMaxGrid / 2) return false;
+  if (positions / rows > kMaxGrid / 2 || (plan.brief && positions + rows > kMaxGrid)) return false;
   plan.whole_tiles = positions / rows;
   plan.extra_rows = positions % rows;
   plan.tiles = ceil_div(positions, rows);
-  plan.next_tile = step_of(plan, rows);
-  plan.last_tile = step_of(plan, (plan.tiles - 1) * rows);
+  const int64_t step = plan.brief ? plan.block_rows() : rows;
+  plan.next_tile = step_of(plan, step);
+  plan.last_tile = step_of(plan, (plan.tiles - 1) * step);
   return true;
 }
 
@@ -108,7 +114,8 @@ bool lay_out_shared_memory(Plan& plan, const Problem& problem, const Device& dev
   plan.ring_start = plan.pinned_start + plan.pinned * plan.tile_bytes;
   plan.ring_last = plan.ring_start + (depth - 1) * plan.tile_bytes;
   plan.shared_bytes = plan.ring_start + ring_bytes;
-  plan.ahead = ceil_div(kAheadBytes, plan.tile_bytes);
+  plan.ahead =
+      ceil_div(plan.planar && plan.team > 1 ? kAheadBytes : kLessAheadBytes, plan.tile_bytes);
   return true;
 }
 
@@ -126,7 +133,10 @@ std::optional<Plan> lay_out(const Problem& problem, const Device& device, Stage 
   plan.ragged = plan.planar && problem.shape.inner % problem.pack != 0;
   const bool fits = divide_work(plan) && lay_out_walk(plan) &&
                     lay_out_shared_memory(plan, problem, device) && share_out_slabs(plan, device);
-  return fits ? std::optional(plan) : std::nullopt;
+  if (!fits) return std::nullopt;
+  const bool is_long = int64_t{plan.rounds} * plan.tiles >= kTilesToStartEarly;
+  plan.starts_early = plan.cooperative() ? is_long : stage != Stage::kApply;
+  return plan;
 }
 
 }  // namespace jax_norm::slab

@@ -10,6 +10,9 @@
 // Where a pack has one channel, a block's warps may form *layers* of several *bands*, which also
 // differ in channel. A slab is made of whole *groups*, whose channels share their statistics.
 //
+// A team's blocks take tiles in turn, and live for the whole launch. But where statistics are given
+// they may be *brief*: each takes a few adjacent tiles, so that DRAM is swept in order.
+//
 // Two things give whole packs to arrays of odd sizes. Where inner is 1, a few rows may be taken as
 // one, which then has several *copies* of each channel, whose statistics are pooled. Otherwise a
 // plane may be *ragged*: packs stay aligned in memory, and those at its ends have *pads*.
@@ -36,6 +39,9 @@ constexpr int kWorkspaceBytes = 2 * kMaxBlocks * kMinWarps * 32 * kPartialBytes;
 
 // Tiles in flight, a power of two. A multiprocessor needs about 32 KB on its way to hide DRAM.
 constexpr int depth_for(int pack_bytes) { return pack_bytes == 16 ? 4 : pack_bytes == 8 ? 8 : 16; }
+
+// Brief blocks have a kernel of their own, which only the commonest packs repay.
+constexpr bool may_be_brief(int pack_bytes, bool ragged) { return pack_bytes == 16 && !ragged; }
 
 // Shared memory that one thread needs for a pack.
 constexpr int slot_bytes(int pack_bytes) { return pack_bytes < 4 ? 4 : pack_bytes; }
@@ -73,6 +79,7 @@ struct Choice {
   int warps;
   int team;
   int bands = 1;
+  bool brief = false;
 };
 
 // A move by some number of positions.
@@ -111,8 +118,9 @@ struct Plan : Choice {
   int whole_tiles;
   int extra_rows;
   Step next_tile, last_tile;
-  int pinned;  // The first tiles, which stay in shared memory until the second pass.
-  int ahead;   // Tiles of the next round that start towards L2 while the team meets.
+  int pinned;         // The first tiles, which stay in shared memory until the second pass.
+  int ahead;          // Tiles of the next round that start towards L2 while the team meets.
+  bool starts_early;  // The first round's first tiles do so before all else.
 
   // Shared memory holds the tables, the groups' terms, the late inputs' ring, the pinned tiles, and
   // the others' ring.

@@ -41,6 +41,9 @@ constexpr int kLineBytes = 128;
 constexpr int kSectorBytes = 32;
 constexpr int kShortPlaneBytes = 512;
 
+constexpr int kBriefTiles = 5;   // That a brief block takes,
+constexpr int kBriefBlocks = 3;  // or fewer, to give each multiprocessor so many.
+
 double dram_penalty(const Problem& problem, const Plan& plan, double bytes) {
   const int64_t channel = problem.shape.inner * problem.element_bytes;
   const int64_t row = problem.shape.channels * channel, run = plan.slab_channels * channel;
@@ -113,6 +116,18 @@ std::set<int> lane_counts(const Problem& problem) {
   return counts;
 }
 
+// The same layout in brief blocks, where it has them.
+std::optional<Plan> make_brief(const Problem& problem, const Device& device, const Plan& plan) {
+  const bool has_kernel = may_be_brief(problem.pack * problem.element_bytes, plan.ragged);
+  if (plan.stage != Stage::kApply || !has_kernel || plan.bands > 1) return std::nullopt;
+  Choice choice = {.lanes = plan.lanes, .warps = kMinWarps, .team = 1, .brief = true};
+  const std::optional<Plan> alone = lay_out(problem, device, plan.stage, choice);
+  if (!alone) return std::nullopt;
+  const int64_t to_fill = ceil_div(kBriefBlocks * device.multiprocessors, alone->slabs);
+  choice.team = std::clamp<int64_t>(to_fill, ceil_div(alone->tiles, kBriefTiles), alone->tiles);
+  return lay_out(problem, device, plan.stage, choice);
+}
+
 }  // namespace
 
 std::vector<Choice> block_shapes(const Problem& problem) {
@@ -156,7 +171,8 @@ std::optional<Plan> make_plan(const Problem& problem, const Device& device, Stag
       if (plan->tiles == 1) break;  // Further blocks would have nothing to do.
     }
   }
-  return best;
+  const std::optional<Plan> brief = best ? make_brief(problem, device, *best) : std::nullopt;
+  return brief ? brief : best;
 }
 
 }  // namespace jax_norm::slab

@@ -44,10 +44,12 @@ struct Walk {
   int first_outer, first_channel;  // The low bits of where that is.
 
   // `across` is known while compiling: the pack lies across channels, so there is one band.
-  __device__ Walk(const Plan& plan, int round, bool across) {
+  // So is `brief`.
+  __device__ Walk(const Plan& plan, int round, bool across, bool brief = false) {
     // Neighbouring blocks take neighbouring slabs, which share DRAM pages.
     team = plan.by_teams.remainder(blockIdx.x);
     member = plan.by_teams.quotient(blockIdx.x);
+    if (brief) member = plan.team - 1 - member;  // Starts on what a first pass has left in L2.
     const int slab = round * plan.teams + team;
     const Shape& shape = plan.shape;
     sample = plan.by_slabs_per_sample.quotient(slab);
@@ -72,23 +74,30 @@ struct Walk {
     const bool idle = channel >= channels || row_in_warp >= plan.warp_rows;
     tiles = idle ? 0 : plan.whole_tiles + (row < plan.extra_rows);
 
+    const int rows_before = member * plan.layers * plan.warp_rows;
+    const int position =
+        brief ? row + rows_before * (plan.whole_tiles - 1) + min(rows_before, plan.extra_rows)
+              : row;
+
     // Channels-last arrays are walked from their end, which the layer before has left in L2.
-    const int64_t own_outer = across ? shape.outer - 1 - row : plan.by_inner_packs.quotient(row);
+    const int64_t own_outer =
+        across ? shape.outer - 1 - position : plan.by_inner_packs.quotient(position);
     const int64_t outer = sample * shape.outer + own_outer;
     first_outer = own_outer;
     first_channel = slab_channel + channel;
-    start.inner = across ? 0 : plan.by_inner_packs.remainder(row);
+    start.inner = across ? 0 : plan.by_inner_packs.remainder(position);
     start.offset = (outer * shape.channels + slab_channel + channel) * (across ? 1 : shape.inner) +
                    start.inner * plan.pack;
   }
 };
 
 // Starts a walk's first tiles on their way to L2.
-template <class Op>
-__device__ void prefetch(const Plan& plan, const Walk& walk, const Op& op) {
+template <int kUnroll, class Op>
+__device__ void prefetch(const Plan& plan, const Walk& walk, const Op& op, int tiles) {
   Cursor at = walk.start;
-#pragma unroll 1
-  for (int t = 0; t < min(plan.ahead, walk.tiles); ++t) {
+#pragma unroll kUnroll
+  for (int t = 0; t < tiles; ++t) {
+    if (t >= walk.tiles) break;
     // A ragged plane's last pack may lie past the array's end.
     if (!Op::kRagged || at.inner * Op::kPack < plan.shape.inner) op.prefetch_to_l2(at.offset);
     at.advance<Op::kPlanar>(plan.next_tile);
@@ -99,7 +108,7 @@ __device__ void prefetch(const Plan& plan, const Walk& walk, const Op& op) {
 //
 // The first tiles are pinned, and the others pass through a ring that follows them in memory. Going
 // backwards, the second pass finds the last tiles still in L2, and ends on the pinned ones.
-template <class Op>
+template <class Op, bool kBrief = false>
 class Passes {
  public:
   __device__ Passes(const Plan& plan, const Walk& walk, Op& op, const char* shared)
@@ -184,7 +193,7 @@ class Passes {
       for (; t >= plan_.pinned; --t) {
         await_copies<kDepth - 1>();
         apply(ring_tile(t));
-        if (t >= first_to_fetch) op_.fetch(fusion, ring_tile(t), spot(fetching_), last_use());
+        if (t >= first_to_fetch) op_.fetch(fusion, ring_tile(t), spot(fetching_), second_use());
         commit_copies();
         fetching_.retreat<Op::kPlanar>(plan_.next_tile);
       }
@@ -200,6 +209,9 @@ class Passes {
   // loop for both. The others spare the compiler.
   static constexpr bool kHasOwnLoops = Op::kPack * Op::kElementBytes == 16;
 
+  // Brief blocks stream about 2% faster if L2 drops their stores before their loads.
+  __device__ static CachePolicy second_use() { return kBrief ? later_use() : last_use(); }
+
   __device__ void fetch_forwards(Fusion fusion, int t, CachePolicy policy) {
     if (t < walk_.tiles) op_.fetch(fusion, shared_ + fetch_tile_, spot(fetching_), policy);
     commit_copies();
@@ -209,7 +221,7 @@ class Passes {
 
   __device__ void fetch_backwards(Fusion fusion, int t) {
     if (t >= plan_.pinned && t < walk_.tiles) {
-      op_.fetch(fusion, ring_tile(t), spot(fetching_), last_use());
+      op_.fetch(fusion, ring_tile(t), spot(fetching_), second_use());
     }
     if (t >= 0 && t < walk_.tiles) {
       op_.fetch_late(fusion, late_tile(t), spot(fetching_), last_use());
