@@ -31,9 +31,13 @@ def test_the_rule(name):
     assert not jax_norm.explain(large.function(None), large.draw()).rows[0].reason
 
 
-def test_dropout_and_batch_statistics_stay_on_the_kernels():
-    for case in (RowCase((4, 8), arrays=ADD, rate=0.5), Case((4, 8))):
-        assert custom_calls(case.function(None), case.draw())
+@pytest.mark.parametrize(
+    "case",
+    [RowCase((4, 8), "rms", arrays=ADD, rate=0.5), RowCase((4, 8), arrays=ADD), Case((4, 8))],
+    ids=["dropout", "add_layer_norm", "batch statistics"],
+)
+def test_what_stays_on_the_kernels(case):
+    assert custom_calls(case.function(None), case.draw())
 
 
 def test_symbolic_shapes_export_for_the_cpu():

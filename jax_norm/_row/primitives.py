@@ -46,6 +46,8 @@ def _for_xla(call: Call, size: int) -> Call | None:
     options: Any = call.options
     if "stats" in call.results or "seeds" in call.operands:  # For backward, and for dropout.
         return None
+    if options.centered and "residual" in call.operands:  # XLA would need three launches.
+        return None
     is_one_launch = not options.centered and call.results == ("y",)
     if size > (path.SMALL_FOR_ONE_LAUNCH if is_one_launch else path.SMALL_FOR_TWO_LAUNCHES):
         return None

@@ -119,6 +119,9 @@ def _round(x: jax.Array, dtype: np.dtype) -> jax.Array:
     bits = jnp.finfo(dtype).nmant
     if bits >= jnp.finfo(x.dtype).nmant:
         return x
+    if dtype == jnp.bfloat16:  # In fewer instructions, which small calls feel.
+        word = jax.lax.bitcast_convert_type(x.astype(dtype), jnp.uint16).astype(jnp.uint32) << 16
+        return jax.lax.bitcast_convert_type(word, jnp.float32).astype(x.dtype)
     return jax.lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, bits).astype(dtype).astype(x.dtype)
 
 
