@@ -24,7 +24,6 @@ Error run_slabs(const slab::Problem& problem, Stage stage, void* workspace, cuda
 
   const auto launch_stage = [&](Stage which) {
     plan->stage = which;
-    plan->starts_early &= which == stage;
     return launch({*plan, device.shared_bytes, workspace, stream});
   };
   cudaError_t error = launch_stage(stage);

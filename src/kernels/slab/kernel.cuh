@@ -18,8 +18,6 @@
 
 namespace jax_norm::slab {
 
-constexpr int kFirstTiles = 2;  // To prefetch. More would hold up the copies that follow.
-
 template <class Op>
 __global__ void __launch_bounds__(kMaxWarps * 32, 1)
     kernel(const __grid_constant__ typename Op::Args args, const __grid_constant__ Plan plan,
@@ -31,14 +29,17 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
   const auto grid = cooperative_groups::this_grid();
 
   // Setting up takes two microseconds, in which DRAM can already work.
-  const Walk first(plan, 0, !Op::kPlanar);
-  if (plan.starts_early) prefetch<kFirstTiles>(plan, first, Op(args, plan, first), kFirstTiles);
+  if constexpr (!Op::kRagged) {
+    const Walk walk(plan, 0, !Op::kPlanar);
+    prefetch_two(plan, walk, Op(args, plan, walk));
+  }
 
   // The workspace arrives uninitialised. Each block marks its slots as old, by posting as in the
   // rounds before the first, and nobody reads them until all have.
   cooperative_groups::grid_group::arrival_token all_marked = {};
   if (meets) {
-    const Channels<Op> channels(plan, first, shared, workspace);
+    const Walk walk(plan, 0, !Op::kPlanar);
+    const Channels<Op> channels(plan, walk, shared, workspace);
     channels.post(-2, {});
     channels.post(-1, {});
     all_marked = grid.barrier_arrive();
@@ -64,9 +65,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
       if (plan.team > 1) channels.post(round, totals);
     }
     if (plan.stage == Stage::kFused) {
-      if (round + 1 < plan.rounds) {
-        prefetch<1>(plan, Walk(plan, round + 1, !Op::kPlanar), op, plan.ahead);
-      }
+      if (round + 1 < plan.rounds) prefetch(plan, Walk(plan, round + 1, !Op::kPlanar), op);
       if (meets && round == 0) {
         grid.barrier_wait(std::move(all_marked));
       } else {

@@ -14,9 +14,6 @@ constexpr int64_t kMaxGrid = std::numeric_limits<int>::max();
 constexpr int kAheadBytes = 80 * 1024;
 constexpr int kLessAheadBytes = 48 * 1024;
 
-// Early prefetches delay the grid's barrier, which a shorter launch would wait for.
-constexpr int kTilesToStartEarly = 16;
-
 // A ragged plane gets as many as it would need if it started as late in a pack as any does.
 int64_t inner_packs(const Plan& plan) {
   const int64_t inner = plan.shape.inner;
@@ -133,10 +130,7 @@ std::optional<Plan> lay_out(const Problem& problem, const Device& device, Stage 
   plan.ragged = plan.planar && problem.shape.inner % problem.pack != 0;
   const bool fits = divide_work(plan) && lay_out_walk(plan) &&
                     lay_out_shared_memory(plan, problem, device) && share_out_slabs(plan, device);
-  if (!fits) return std::nullopt;
-  const bool is_long = int64_t{plan.rounds} * plan.tiles >= kTilesToStartEarly;
-  plan.starts_early = plan.cooperative() ? is_long : stage != Stage::kApply;
-  return plan;
+  return fits ? std::optional(plan) : std::nullopt;
 }
 
 }  // namespace jax_norm::slab

@@ -118,9 +118,8 @@ struct Plan : Choice {
   int whole_tiles;
   int extra_rows;
   Step next_tile, last_tile;
-  int pinned;         // The first tiles, which stay in shared memory until the second pass.
-  int ahead;          // Tiles of the next round that start towards L2 while the team meets.
-  bool starts_early;  // The first round's first tiles do so before all else.
+  int pinned;  // The first tiles, which stay in shared memory until the second pass.
+  int ahead;   // Tiles of the next round that start towards L2 while the team meets.
 
   // Shared memory holds the tables, the groups' terms, the late inputs' ring, the pinned tiles, and
   // the others' ring.

@@ -92,16 +92,24 @@ struct Walk {
 };
 
 // Starts a walk's first tiles on their way to L2.
-template <int kUnroll, class Op>
-__device__ void prefetch(const Plan& plan, const Walk& walk, const Op& op, int tiles) {
+template <class Op>
+__device__ void prefetch(const Plan& plan, const Walk& walk, const Op& op) {
   Cursor at = walk.start;
-#pragma unroll kUnroll
-  for (int t = 0; t < tiles; ++t) {
-    if (t >= walk.tiles) break;
+#pragma unroll 1
+  for (int t = 0; t < min(plan.ahead, walk.tiles); ++t) {
     // A ragged plane's last pack may lie past the array's end.
     if (!Op::kRagged || at.inner * Op::kPack < plan.shape.inner) op.prefetch_to_l2(at.offset);
     at.advance<Op::kPlanar>(plan.next_tile);
   }
+}
+
+// For a launch's start, where any branch shows, and more tiles would hold up the copies.
+template <class Op>
+__device__ void prefetch_two(const Plan& plan, const Walk& walk, const Op& op) {
+  Cursor at = walk.start;
+  if (walk.tiles > 0) op.prefetch_to_l2(at.offset);
+  at.advance<Op::kPlanar>(plan.next_tile);
+  if (walk.tiles > 1) op.prefetch_to_l2(at.offset);
 }
 
 // Streams a walk's tiles through shared memory, forwards and then backwards.
