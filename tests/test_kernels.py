@@ -69,9 +69,8 @@ def test_ragged_edges(case):
 def test_brief_blocks(case):
     """The split stages apply in them. Here each takes several tiles, and some take fewer."""
     mesh, whole = jax.sharding.Mesh(jax.devices()[:1], "d"), jax.sharding.PartitionSpec()
-    synced = jax.shard_map(
-        case.function("cuda", axis_name="d"), mesh=mesh, in_specs=whole, out_specs=whole
-    )
+    norm = case.function("cuda", axis_name="d")
+    synced = jax.shard_map(norm, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
     with pretending(2, 99):
         check(case, "cuda", function=synced)
 
