@@ -72,8 +72,10 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   src/host/cuda/kernel_set.cc
   src/host/ffi/call.cc
   src/host/module.cc
-  src/host/region/handlers.cc
+  src/host/region/buffers.cc
   src/host/region/library.cc
+  src/host/region/row_handler.cc
+  src/host/region/slab_handler.cc
   src/host/row/layout.cc
   src/host/row/merge.cu
   src/host/row/planner.cc

@@ -108,6 +108,7 @@ class Trainer:
         )
 
 
+@functools.cache
 def draw_batch(shape: Sequence[int], dtype: Any = jnp.bfloat16) -> tuple[jax.Array, jax.Array]:
     rng = np.random.default_rng(0)
     inputs = rng.standard_normal(shape, np.float32).astype(dtype)

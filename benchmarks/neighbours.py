@@ -12,14 +12,18 @@ import jax.numpy as jnp
 
 import jax_norm
 from benchmarks import jax_peers, timing
-from benchmarks.regions import REGIONS, Region, plain
+from benchmarks.regions import GROUPS, REGIONS, TABLES, Region, plain
 from benchmarks.timing import print_row
 
 _SETS = 3  # Of inputs. Each is several times as large as L2.
 
 
 def ours(region: Region) -> Callable[..., Any]:
-    norm = functools.partial(getattr(jax_norm, f"{region.norm}_norm"), implementation="cuda")
+    def norm(*arrays: Any, **options: Any) -> jax.Array:
+        options |= {"num_groups": GROUPS} if region.norm == "group" else {}
+        y = getattr(jax_norm, f"{region.norm}_norm")(*arrays, **options, implementation="cuda")
+        return y[0] if region.norm == "batch" else y
+
     return jax_norm.fuse(functools.partial(region.function, norm))
 
 
@@ -30,7 +34,7 @@ def xla(region: Region) -> Callable[..., Any]:
 def step_of(region: Region, function: Callable[..., Any]) -> Callable[..., Any]:
     """Takes the region's arguments and its results' gradients. It runs backward if there is one."""
     kinds = ("like x", *region.operands)
-    moving = [i for i, kind in enumerate(kinds) if kind not in ("mask", "angle")]
+    moving = [i for i, kind in enumerate(kinds) if kind not in ("mask", "padding", "drop", "angle")]
 
     def step(arguments: list[jax.Array], given: Any) -> Any:
         if region.passes[1] is None:
@@ -69,18 +73,11 @@ def _draw(seed: int, shape: tuple[int, ...], dtype: Any) -> jax.Array:
     return values > -1.28 if dtype == jnp.bool_ else values.astype(dtype)
 
 
-def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    timing.require_gpu()
-    workloads = {n: [workload(r, peer(r)) for peer in (ours, xla)] for n, r in REGIONS.items()}
-    timing.compile_together([own for pair in workloads.values() for own in pair])
-    bytes_a_microsecond = 2 * 2**30 / timing.kernel_time(jax_peers.copy(2**30))
-    print(f"Copy rate {bytes_a_microsecond / 1e6:.2f} TB/s. Microseconds.\n")
-
+def report(regions: dict[str, Region], workloads: Any, bytes_a_microsecond: float) -> None:
     print_row("region", "x", "floor", "jax_norm", "XLA", "jax_norm / floor", "XLA / jax_norm")
     print_row(*["---"] * 7)
     ratios = []
-    for name, region in REGIONS.items():
+    for name, region in regions.items():
         floor = (region.passes[1] or region.passes[0]) * 2 * math.prod(region.shape)
         floor /= bytes_a_microsecond
         own, other = map(timing.kernel_time, workloads[name])
@@ -89,6 +86,18 @@ def main() -> None:
         print_row(name, "x".join(map(str, region.shape)), *times, *(f"{r:.2f}" for r in ratios[-1]))
     over_floor, speedup = map(statistics.geometric_mean, zip(*ratios, strict=True))
     print(f"\nGeometric means: {over_floor:.2f} times the floor, and {speedup:.2f}x XLA")
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    timing.require_gpu()
+    workloads = {n: [workload(r, peer(r)) for peer in (ours, xla)] for n, r in REGIONS.items()}
+    timing.compile_together([own for pair in workloads.values() for own in pair])
+    bytes_a_microsecond = 2 * 2**30 / timing.kernel_time(jax_peers.copy(2**30))
+    print(f"Copy rate {bytes_a_microsecond / 1e6:.2f} TB/s. Microseconds.")
+    for title, regions in TABLES.items():
+        print(f"\n{title}\n")
+        report(regions, workloads, bytes_a_microsecond)
 
 
 if __name__ == "__main__":

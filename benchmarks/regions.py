@@ -1,4 +1,4 @@
-"""Layer and RMS norms with the element-wise work that published models put around them."""
+"""Norms with the element-wise work that published models put around them."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 
 Norm = Callable[..., jax.Array]  # Takes x, and optionally a scale and a bias.
+
+GROUPS = 32
 
 
 class Region(NamedTuple):
@@ -34,6 +36,8 @@ class Region(NamedTuple):
             "mask": (shape, bool),
             "channel": ((width,), jnp.float32),
             "sample": ((samples, *[1] * len(positions), width), jnp.bfloat16),
+            "drop": ((samples, *[1] * len(positions), 1), jnp.bfloat16),
+            "padding": ((samples, *positions, 1), bool),
             "angle": ((positions[0], 1, width // 2), jnp.float32),
             "scalar": ((), jnp.float32),
         }
@@ -43,11 +47,15 @@ class Region(NamedTuple):
 def plain(kind: str) -> Norm:
     """The norm as most models write it, for XLA."""
 
-    def norm(x: jax.Array, scale: Any = 1.0, bias: Any = 0.0) -> jax.Array:
-        wide = x.astype(jnp.float32)
-        mean = wide.mean(-1, keepdims=True) if kind == "layer" else 0.0
-        var = jnp.square(wide).mean(-1, keepdims=True) - jnp.square(mean)
-        return ((wide - mean) * jax.lax.rsqrt(var + 1e-5) * scale + bias).astype(x.dtype)
+    def norm(x: jax.Array, scale: Any = 1.0, bias: Any = 0.0, mask: Any = None) -> jax.Array:
+        wide, groups = x.astype(jnp.float32), {"group": GROUPS, "instance": x.shape[-1]}.get(kind)
+        axes = (1, 3) if groups else tuple(range(x.ndim - 1)) if kind == "batch" else -1
+        if groups:
+            wide = wide.reshape(len(x), -1, groups, x.shape[-1] // groups)
+        mean = 0.0 if kind == "rms" else wide.mean(axes, keepdims=True, where=mask)
+        var = jnp.square(wide).mean(axes, keepdims=True, where=mask) - jnp.square(mean)
+        y = ((wide - mean) * jax.lax.rsqrt(var + 1e-5)).reshape(x.shape)
+        return (y * scale + bias).astype(x.dtype)
 
     return norm
 
@@ -98,8 +106,38 @@ def quantized(norm: Norm, x: Any, scale: Any, step: Any) -> Any:
     return jnp.clip(y / step, -448, 448).astype(jnp.float8_e4m3fn), jnp.abs(y).max()
 
 
+def relu6_after(norm: Norm, x: Any, scale: Any, bias: Any) -> Any:
+    return jax.nn.relu6(norm(x, scale, bias))
+
+
+def leaky_relu_after(norm: Norm, x: Any, scale: Any, bias: Any) -> Any:
+    return jax.nn.leaky_relu(norm(x, scale, bias))
+
+
+def silu_and_add(norm: Norm, x: Any, residual: Any, scale: Any, bias: Any) -> Any:
+    return residual + jax.nn.silu(norm(x, scale, bias))
+
+
+def drop_path(norm: Norm, x: Any, residual: Any, keep: Any, scale: Any, bias: Any) -> Any:
+    return residual + keep * norm(x, scale, bias)
+
+
+def add_and_relu(norm: Norm, x: Any, residual: Any, scale: Any, bias: Any) -> Any:
+    return jax.nn.relu(residual + norm(x, scale, bias))
+
+
+def time_embedding(
+    norm: Norm, x: Any, time: Any, scale: Any, bias: Any, gain: Any, shift: Any
+) -> Any:
+    return jax.nn.silu(norm(x + time, scale, bias) * (1 + gain) + shift)
+
+
+def masked(norm: Norm, x: Any, mask: Any, scale: Any, bias: Any) -> Any:
+    return norm(x, scale, bias, mask=mask)
+
+
 _AFFINE, _GATED = ("channel", "channel"), ("like x", "channel")
-REGIONS = {
+ROWS = {
     "add after (GraphCast)": Region(
         "layer", (8, 8192, 512), ("like x", *_AFFINE), (3, 6), add_after, passed_on=1
     ),
@@ -123,3 +161,31 @@ REGIONS = {
         "rms", (8, 2048, 4096), ("channel", "scalar"), (1.5, None), quantized
     ),
 }
+SLABS = {
+    "ReLU6 (MobileNet)": Region("batch", (128, 28, 28, 192), _AFFINE, (2, 5), relu6_after),
+    "leaky ReLU (nnU-Net)": Region(
+        "instance", (2, 64, 64, 64, 64), _AFFINE, (2, 5), leaky_relu_after
+    ),
+    "SiLU, add (YOLO)": Region(
+        "batch", (32, 80, 80, 128), ("like x", *_AFFINE), (3, 6), silu_and_add, passed_on=1
+    ),
+    "drop-path, add (EfficientNet)": Region(
+        "batch", (128, 56, 56, 48), ("like x", "drop", *_AFFINE), (3, 6), drop_path, passed_on=1
+    ),
+    "add, ReLU (BiT)": Region(
+        "group", (64, 28, 28, 512), ("like x", *_AFFINE), (3, 7), add_and_relu
+    ),
+    "time embedding (ADM)": Region(
+        "group", (16, 64, 64, 320), ("sample", *_AFFINE, "sample", "sample"), (2, 5), time_embedding
+    ),
+}
+MASKED = {
+    "batch norm over padded frames": Region(
+        "batch", (64, 1024, 512), ("padding", *_AFFINE), (2, 5), masked
+    ),
+    "layer norm with a mask for each element": Region(
+        "layer", (64, 512, 768), ("mask", *_AFFINE), (2.5, 6), masked
+    ),
+}
+TABLES = {"Layer and RMS norm": ROWS, "Batch, group and instance norm": SLABS, "Masked": MASKED}
+REGIONS = ROWS | SLABS | MASKED

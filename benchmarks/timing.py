@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import dataclasses
+import itertools
 import math
 import pathlib
 import statistics
@@ -11,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 ROTATED_BYTES = 400e6  # Eight times an H100's L2, so that no input starts there.
 MAX_SETS = 200  # Inputs under 2 MB rotate through less, and may start there.
@@ -76,18 +78,29 @@ def record(action: Callable[[], Any]) -> list[tuple[str, float]]:
     return [(name, duration) for _, name, duration in sorted(events)]
 
 
-def kernel_time(workload: Workload, at_least: int = 20) -> float:
+def kernel_time(workload: Workload) -> float:
+    return kernel_times([workload])[0]
+
+
+def kernel_times(workloads: Sequence[Workload], at_least: int = 20) -> list[float]:
     """Microseconds of GPU work in a call: the median of calls that rotate through the inputs."""
-    sets = [workload.draw(index) for index in range(workload.sets)]
-    calls = len(sets) * math.ceil(at_least / len(sets))
+    inputs = [[own.draw(index) for index in range(own.sets)] for own in workloads]
+    counts = [own.sets * math.ceil(at_least / own.sets) for own in workloads]
 
-    def rotate(count: int) -> None:
-        for call in range(count):
-            result = workload.run(*sets[call % len(sets)])
-        workload.wait(result)
+    def rotate(calls: Sequence[int]) -> None:
+        for workload, sets, count in zip(workloads, inputs, calls, strict=True):
+            for call in range(count):
+                result = workload.run(*sets[call % len(sets)])
+            workload.wait(result)
+            jax.device_put(np.zeros(1)).block_until_ready()  # This copy parts the workloads.
 
-    rotate(len(sets))
-    durations = [duration for _, duration in record(lambda: rotate(calls))]
+    rotate([own.sets for own in workloads])
+    runs = itertools.groupby(record(lambda: rotate(counts)), lambda event: event[0] == "MemcpyH2D")
+    durations = [[duration for _, duration in run] for is_between, run in runs if not is_between]
+    return [_median_call(*pair) for pair in zip(durations, counts, strict=True)]
+
+
+def _median_call(durations: list[float], calls: int) -> float:
     each, left_over = divmod(len(durations), calls)
     if left_over:
         raise RuntimeError(f"{calls} equal calls cannot have run {len(durations)} kernels.")

@@ -8,7 +8,6 @@ import pathlib
 from typing import Any, Literal
 
 from jax_norm._codegen import cache
-from jax_norm._codegen.printer import KERNEL
 from jax_norm._primitive import extension
 
 _OPTIONS: dict[str, Any] = {
@@ -31,39 +30,39 @@ def require() -> str:
 
 @functools.cache
 def start(
-    source: str, architecture: int, kind: Literal["cubin", "ptx"]
+    source: str, kernel: str, architecture: int, kind: Literal["cubin", "ptx"]
 ) -> concurrent.futures.Future[bytes]:
     """Starts compiling in the background, unless this process has done so before."""
-    inputs = repr((require(), _OPTIONS, source, architecture, kind))
+    inputs = repr((require(), _OPTIONS, source, kernel, architecture, kind))
     key = hashlib.sha256(inputs.encode()).hexdigest()
-    return _pool.submit(_cached_compile, key, source, architecture, kind)
+    return _pool.submit(_cached_compile, key, source, kernel, architecture, kind)
 
 
-def _cached_compile(key: str, source: str, architecture: int, kind: str) -> bytes:
+def _cached_compile(key: str, source: str, kernel: str, architecture: int, kind: str) -> bytes:
     code = cache.read(key)
     if code is None:
-        code = _compile(source, architecture, kind)
+        code = _compile(source, kernel, architecture, kind)
         cache.write(key, code)
     return code
 
 
-def _compile(source: str, architecture: int, kind: str) -> bytes:
+def _compile(source: str, kernel: str, architecture: int, kind: str) -> bytes:
     from cuda.core import Program, ProgramOptions
 
     target = f"{'sm' if kind == 'cubin' else 'compute'}_{architecture}"
     options = ProgramOptions(arch=target, include_path=str(_headers()), **_OPTIONS)
     if kind == "ptx":
-        return _compile_ptx(source, options.as_bytes("nvrtc"))
-    return bytes(Program(source, "c++", options).compile(kind, name_expressions=[KERNEL]).code)
+        return _compile_ptx(source, kernel, options.as_bytes("nvrtc"))
+    return bytes(Program(source, "c++", options).compile(kind, name_expressions=[kernel]).code)
 
 
-def _compile_ptx(source: str, options: list[bytes]) -> bytes:
+def _compile_ptx(source: str, kernel: str, options: list[bytes]) -> bytes:
     """cuda-core makes PTX only where there is a driver, and an export must not need one."""
     from cuda.bindings import nvrtc
 
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"region.cu", 0, [], [])
     try:
-        nvrtc.nvrtcAddNameExpression(program, KERNEL.encode())
+        nvrtc.nvrtcAddNameExpression(program, kernel.encode())
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise RuntimeError(f"jax_norm could not compile a kernel to PTX: {status!r}")

@@ -12,7 +12,7 @@ from jax_norm._region.program import Program
 
 Activation = Literal["relu", "silu"] | None
 
-# What the public functions take. A function never gets this far: see _rewrite/activation.py.
+# What the public functions take. A function never gets this far: see _rewrite/arguments.py.
 AnyActivation = Activation | Callable[[jax.Array], jax.Array]
 
 

@@ -37,9 +37,11 @@ def uses_kernels(
     has_mask: bool,
     own_obstacles: Mapping[str, bool],
 ) -> bool:
-    """`wide` is the dtype of the arithmetic. Raises if "cuda" demands what no kernel does."""
+    """`wide` is the dtype of the arithmetic. Raises if "cuda" demands what no kernel does.
+
+    Only generated kernels take a mask, and `fuse` puts those in the place of the whole call.
+    """
     obstacles = {
-        "a mask": has_mask,
         "float64": wide == jnp.float64,
         "x of a symbolic shape": is_symbolic(x.shape),
         **own_obstacles,
@@ -54,4 +56,4 @@ def uses_kernels(
         else obstacle and f"no kernel for {obstacle}"
     )
     _record.get([]).append(reason)
-    return not reason
+    return not (reason or has_mask)

@@ -51,7 +51,7 @@ class Sync:
         """The whole group's moments. Counts may differ, and may be zero."""
         if self.size <= _MAX_SLOTS:
             slots = _in_slot(jnp.stack(local), self._place(1), self.size)
-            local = Moments(*jnp.unstack(self._psum(slots), axis=1))
+            local = Moments(*jnp.unstack(self.psum(slots), axis=1))
             count = local.count.sum(0, keepdims=True)
             weight = local.count / jnp.maximum(count, 1)
             mean, var = pool(
@@ -63,7 +63,7 @@ class Sync:
 
         def average(*arrays: jax.Array) -> list[jax.Array]:
             weighted = jnp.stack([local.count, *(local.count * array for array in arrays)])
-            count, *sums = jnp.unstack(self._psum(weighted))
+            count, *sums = jnp.unstack(self.psum(weighted))
             counts.append(count)
             return [total / jnp.maximum(count, 1) for total in sums]
 
@@ -79,10 +79,10 @@ class Sync:
         )
         # Where shard_map knows that the moments are equal on all devices, JAX has summed `given`.
         is_summed = varying.axes_of(given) != varying.axes_of(parts)
-        totals = self._psum(parts) + given if is_summed else self._psum(parts + given)
+        totals = self.psum(parts) + given if is_summed else self.psum(parts + given)
         return dict(zip(local, jnp.unstack(totals), strict=True))
 
-    def _psum(self, array: jax.Array) -> jax.Array:
+    def psum(self, array: jax.Array) -> jax.Array:
         if self.groups is None:
             return jax.lax.psum(array, self.names)
         if not self.mapped_axes and not varying.axes_of(array):

@@ -11,6 +11,7 @@ import numpy as np
 
 from jax_norm._region import evaluate, from_jaxpr
 from jax_norm._region.program import (
+    POOLS,
     REDUCTIONS,
     Builder,
     Node,
@@ -21,6 +22,8 @@ from jax_norm._region.program import (
 
 # The names under which backward gets nodes that forward has written.
 Saved = tuple[tuple[str, int], ...]
+
+_FIXED = ("stop_gradient", "count", "pooled_count")  # They pass no gradient on.
 
 
 def gradient_name(name: str) -> str:
@@ -46,13 +49,14 @@ def backward(
 
     moving = {number for name, number in program.operands.items() if name in wanted}
     for number, node in enumerate(program.nodes):
-        if not node.is_bool and node.op != "stop_gradient" and moving.intersection(node.args):
+        if not node.is_bool and node.op not in _FIXED and moving.intersection(node.args):
             moving.add(number)
 
     gradients = _Gradients(builder, program.nodes)
     for name, number in program.results:
         if name in given:
-            gradients.add(number, builder.operand(gradient_name(name)), Span.ELEMENT)
+            span = Span.ROW if program.nodes[number].span == Span.ROW else Span.ELEMENT
+            gradients.add(number, builder.operand(gradient_name(name), span), span)
     for number in sorted(moving, reverse=True):
         node = program.nodes[number]
         if node.args and (gradient := gradients.total(number)) is not None:
@@ -76,7 +80,7 @@ def choose_saved(
     operand. A candidate is a node that has been rounded, and can therefore be written exactly.
     """
     results = {number: name for name, number in program.results}
-    statistics = [number for number, node in enumerate(program.nodes) if node.op in REDUCTIONS]
+    statistics = program.having(*REDUCTIONS, *POOLS)
 
     def named(numbers: Iterable[int]) -> Saved:
         return tuple((results.get(number, f"saved{number}"), number) for number in numbers)
@@ -111,9 +115,7 @@ def has_backward(program: Program) -> bool:
 
 def with_saved(program: Program, saved: Saved) -> Program:
     """The forward program that also writes those nodes."""
-    return Program(
-        program.nodes, tuple((dict(program.results) | dict(saved)).items()), program.pairing
-    )
+    return program.giving(dict(program.results) | dict(saved))
 
 
 class _Gradients:
@@ -161,15 +163,12 @@ def _pull_back(
     elif node.op == "join":
         for arg, side in zip(node.args, ("first", "second"), strict=True):
             gradients.add(arg, apply(side, gradient), Span.PAIR)
-    elif node.op in REDUCTIONS:
-        assert node.op != "row_max"  # Nothing in a region uses it, and it is given no gradient.
-        if node.op != "row_sum":
-            gradient = apply("mul", gradient, apply("inverse_width"))
-        if node.op == "variance":
-            mean = gradients.nodes.index(node._replace(op="mean"))
-            deviation = apply("sub", args[0], new[mean])
-            gradient = apply("mul", deviation, apply("add", gradient, gradient))
+    elif node.op == "row_sum":
         gradients.add(node.args[0], gradient, Span.ELEMENT)
+    elif node.op in ("mean", "variance"):
+        gradients.add(node.args[0], _through_moment(gradients, node, gradient, new), Span.ELEMENT)
+    elif node.op in POOLS:
+        _through_pool(gradients, node, gradient, new)
     elif node.op == "narrow" and np.dtype(str(node.param)).itemsize > 1:
         gradients.add(node.args[0], gradient, node.span)  # Gradients pass unrounded.
     else:
@@ -179,6 +178,39 @@ def _pull_back(
         terms = builder.inline(local, numbered([*args, gradient]), node.coarse)
         for i, term in zip(which, terms.values(), strict=True):
             gradients.add(node.args[i], term, node.span)
+
+
+def _through_moment(gradients: _Gradients, node: Node, gradient: int, new: Sequence[int]) -> int:
+    builder, (value, *mask_and_count) = gradients.builder, (new[arg] for arg in node.args)
+    apply = builder.apply
+    if mask_and_count:
+        gradient = _per_value(builder, gradient, mask_and_count[1])
+    else:
+        gradient = apply("mul", gradient, apply("inverse_width"))
+    if node.op == "variance":
+        deviation = apply("center", value, new[gradients.nodes.index(node._replace(op="mean"))])
+        gradient = apply("mul", deviation, apply("add", gradient, gradient))
+    if mask_and_count:
+        return apply("select_n", mask_and_count[0], builder.constant(0), gradient)
+    return gradient
+
+
+def _through_pool(gradients: _Gradients, node: Node, gradient: int, new: Sequence[int]) -> None:
+    """Each row gets its share of the whole pool's gradient."""
+    builder, (mean, variance, *counts) = gradients.builder, node.args
+    apply = builder.apply
+    share = _per_value(builder, *(new[c] for c in counts)) if counts else apply("inverse_pool")
+    gradient = apply("mul", apply("pooled_sum", gradient), share)
+    if node.op == "pooled_variance":
+        gradients.add(variance, gradient, Span.ROW)
+        pooled = gradients.nodes.index(node._replace(op="pooled_mean"))
+        excess = apply("sub", new[mean], new[pooled])
+        gradient = apply("mul", excess, apply("add", gradient, gradient))
+    gradients.add(mean, gradient, Span.ROW)
+
+
+def _per_value(builder: Builder, total: int, count: int) -> int:
+    return builder.apply("div", total, builder.apply("max", count, builder.constant(1)))
 
 
 @functools.lru_cache(maxsize=1024)

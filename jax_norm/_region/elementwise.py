@@ -39,6 +39,7 @@ def _with_gaussian_slope(function: Callable[..., Any], sign: int) -> Callable[..
 TABLE = {
     "add": Elementwise(lax.add, "{0} + {1}"),
     "sub": Elementwise(lax.sub, "{0} - {1}"),
+    "center": Elementwise(lax.sub, "{0} - {1}"),  # A value minus its mean. See linear.py.
     "mul": Elementwise(lax.mul, "{0} * {1}"),
     "div": Elementwise(lax.div, "divide({0}, {1})", "{0} * reciprocal({1})"),
     "neg": Elementwise(lax.neg, "-{0}"),

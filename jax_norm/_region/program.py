@@ -2,6 +2,9 @@
 
 All arithmetic is float32, and shapes play no part. So equal layers have equal programs, which lets
 them share every cached trace and kernel.
+
+A *row* is what one reduction runs over. For layer and RMS norm, those are the normalized axes. For
+batch, group and instance norm, they are the positions of one channel.
 """
 
 import dataclasses
@@ -34,10 +37,19 @@ class Node(NamedTuple):
     | narrow | a dtype's name | the argument, rounded to that dtype |
     | widen | | the argument. It records a cast that loses nothing. |
     | custom | a `Custom` | a function with a derivative rule of its own |
-    | row_sum, row_max, mean, variance | | that reduction of the argument over the row |
+    | row_sum, row_max | | that reduction of the argument over the row |
+    | mean, variance | | the same. A mask and its `count` may follow the argument. |
+    | count | | for a value and a mask, the number of columns that the mask selects |
+    | pooled_mean, pooled_variance | | from a row's mean and variance, that of its pool |
+    | pooled_count | | from a row's mean, variance and count, its pool's count |
+    | pooled_sum | | the sum of the argument over the pool |
+    | inverse_pool | | 1 / the number of rows in a pool |
     | first, second | | that column of each pair |
     | join | | the two arguments in the columns of each pair, and 0 in the other columns |
     | is_paired | | whether the column belongs to a pair |
+
+    A *pool* is the rows that share their statistics, such as a group's channels. Under a mask,
+    `pooled_mean` and `pooled_variance` also take the count and the pooled count.
     """
 
     op: str
@@ -48,9 +60,10 @@ class Node(NamedTuple):
     coarse: bool = False  # Its author computed it in bfloat16, so an approximation is exact enough.
 
 
-REDUCTIONS = ("row_sum", "row_max", "mean", "variance")
+REDUCTIONS = ("row_sum", "row_max", "mean", "variance", "count")
+POOLS = ("pooled_mean", "pooled_variance", "pooled_count", "pooled_sum")
 _SPANS = {
-    **dict.fromkeys(REDUCTIONS, Span.ROW),
+    **dict.fromkeys(REDUCTIONS + POOLS, Span.ROW),
     **dict.fromkeys(("first", "second"), Span.PAIR),
     **dict.fromkeys(("join", "is_paired"), Span.ELEMENT),
 }
@@ -85,7 +98,27 @@ class Program:
     def only(self, names: Iterable[str]) -> "Program":
         """The program that computes just those results."""
         results = dict(self.results)
-        return _prune(self.nodes, {name: results[name] for name in names}, self.pairing)
+        return self.giving({name: results[name] for name in names})
+
+    def giving(
+        self, results: Mapping[str, int], known: Mapping[int, str] | None = None
+    ) -> "Program":
+        """The program whose results are these nodes. The `known` nodes become named operands."""
+        nodes = list(self.nodes)
+        for number, name in (known or {}).items():
+            nodes[number] = Node("operand", (), name, nodes[number].span, nodes[number].is_bool)
+        return _prune(nodes, results, self.pairing)
+
+    def having(self, *ops: str) -> list[int]:
+        return [number for number, node in enumerate(self.nodes) if node.op in ops]
+
+    def following(self, sources: Iterable[int]) -> set[int]:
+        """Those nodes, and all that depend on them."""
+        found = set(sources)
+        for number, node in enumerate(self.nodes):
+            if found.intersection(node.args):
+                found.add(number)
+        return found
 
 
 @dataclasses.dataclass(frozen=True)

@@ -63,7 +63,7 @@ class _Growth:
     def __init__(self, graph: Graph, norm: JaxprEqn, limits: Limits) -> None:
         self.graph, self.norm, self.limits = graph, norm, limits
         self.y: Any = norm.outvars[0]
-        self.is_row = steps.step_of(graph, norm) is not None
+        self.is_row = self._kind(norm) == Kind.NORM
         self.shape = steps.rows_shape(norm) if self.is_row else shape(self.y)
         self.taken: dict[JaxprEqn, Kind] = {norm: Kind.NORM}
         self.upstream: set[JaxprEqn] = set()
@@ -222,7 +222,7 @@ class _Growth:
         is_part = Kind.COLUMNS in self.limits.kinds and has_same_rows and 0 < own.size < y.size
         if own.dtype not in DTYPES or not (own.size == y.size or is_part):
             return False
-        split = [{i: axes for i, axes in enumerate(a.sharding.spec) if axes} for a in (own, y)]
+        split = steps.split_axes(var), steps.split_axes(self.y)
         is_sharded_alike = split[0] == split[1] and (has_same_rows or not split[0])
         return is_sharded_alike and own.manual_axis_type == y.manual_axis_type
 

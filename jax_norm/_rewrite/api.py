@@ -44,8 +44,7 @@ def accelerate(fn: Callable[P, R]) -> Callable[P, R]:
 def fuse(fn: Callable[P, R]) -> Callable[P, R]:
     """Returns `fn`, with the element-wise neighbours of jax_norm's own norms moved into them.
 
-    Layer and RMS norm take any such neighbours. The other norms take casts, a following ReLU or
-    SiLU, and for batch norm a residual add. Only rounding changes.
+    Only rounding changes.
 
     `fn` must be pure, as for `jax.jit`, and is traced at each call: put `jit` and `grad` around
     the result. Arguments of any kind pass through, and so do results that are not arrays.

@@ -15,7 +15,6 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jax_norm._ops import activation, marker
-from jax_norm._ops.batch import ops as batch
 from jax_norm._ops.marker import Norm
 from jax_norm._ops.row import ops as rows
 from jax_norm._ops.row.as_program import dtype_of_total
@@ -23,13 +22,13 @@ from jax_norm._region.from_jaxpr import FLOATS
 from jax_norm._region.program import Builder, numbered
 from jax_norm._rewrite import steps
 from jax_norm._rewrite.graph import Graph
+from jax_norm._rewrite.slabs import BATCH_NORMS
 from jax_norm._rewrite.steps import dtype, have_one_type, shape
 
 _WITH_ADD = {
     marker.op_of(rows.layer_norm): marker.op_of(rows.add_layer_norm),
     marker.op_of(rows.rms_norm): marker.op_of(rows.add_rms_norm),
 }
-_BATCH_NORMS = marker.op_of(batch.batch_norm), marker.op_of(batch.batch_norm_inference)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +95,9 @@ def match(graph: Graph, eqn: JaxprEqn, region: Collection[JaxprEqn]) -> Match:
         dtypes = {name: dtype(var) for name, var in operands.items()}
         pinned["residual_dtype"] = dtype_of_total(dtypes, norm.option("residual_dtype"))
     found = Match(graph, region, norm.with_options(**pinned), operands, [*eqn.outvars], (eqn,))
-    while longer := next(filter(None, (rule(found) for rule in _RULES)), None):
+    while "mask" not in operands and (
+        longer := next(filter(None, (rule(found) for rule in _RULES)), None)
+    ):
         found = longer
     return found
 
@@ -109,7 +110,7 @@ def _cast_before(found: Match) -> Match | None:
             continue
         # Batch norm takes its parameters in x's dtype or in float32.
         others = {dtype(v) for n, v in found.operands.items() if n not in ("x", "residual")}
-        if found.norm.op not in _BATCH_NORMS or others <= {dtype(cast.invars[0]), np.dtype("f4")}:
+        if found.norm.op not in BATCH_NORMS or others <= {dtype(cast.invars[0]), np.dtype("f4")}:
             return found.extended("cast", [cast], {name: cast.invars[0]})
     return None
 
@@ -187,7 +188,7 @@ def _activation_after(found: Match) -> Match | None:
 
 def _add_after(found: Match) -> Match | None:
     norm, users = found.norm, _users_of_y(found)
-    if norm.op not in _BATCH_NORMS or "residual" in found.operands or norm.option("activation"):
+    if norm.op not in BATCH_NORMS or "residual" in found.operands or norm.option("activation"):
         return None
     if not users or not found.graph.has_one_use(found.y) or found.op(users[0]) != "add":
         return None

@@ -18,6 +18,13 @@ from jax_norm._rewrite.graph import Graph
 from jax_norm._rewrite.steps import Kind
 from jax_norm._rewrite.translate import TooLarge, translate
 
+# What each kind of norm can take. None is for a norm that has only its built kernels.
+_NEIGHBOURS = {
+    Kind.NORM: frozenset(Kind) - {Kind.SLAB_NORM},
+    Kind.SLAB_NORM: frozenset([Kind.ELEMENTWISE, Kind.RESHAPE]),
+    None: frozenset([Kind.ELEMENTWISE]),
+}
+
 
 def fuse_markers(eqns: list[JaxprEqn], outvars: Sequence[Any], keeps_names: bool) -> list[JaxprEqn]:
     if not any(eqn.primitive is marker.primitive for eqn in eqns):
@@ -38,13 +45,14 @@ def _fuse(graph: Graph, eqn: JaxprEqn) -> None:
         return
     if is_symbolic(steps.shape(eqn.outvars[0])):  # A vmap can make it so.
         return
-    can_generate = steps.step_of(graph, eqn) is not None
-    limits = Limits(frozenset(Kind if can_generate else [Kind.ELEMENTWISE]))
+    step = steps.step_of(graph, eqn)
+    can_generate, limits = step is not None, Limits(_NEIGHBOURS[step and step.kind])
+    has_built_form = norm.option("factor") is None and "mask" not in norm.operands
     while True:
         selection = absorb(graph, eqn, limits)
         region = dict.fromkeys(selection.eqns)
         found = built.match(graph, eqn, region)
-        is_built = len(found.covered) == len(region) and norm.option("factor") is None
+        is_built = len(found.covered) == len(region) and has_built_form
         if not can_generate or is_built:
             break
         try:
@@ -53,6 +61,8 @@ def _fuse(graph: Graph, eqn: JaxprEqn) -> None:
                 return
             can_generate = False
         except Unavailable as error:
+            if norm.option("implementation") == "cuda" and not has_built_form:
+                raise
             found = dataclasses.replace(
                 found, norm=dataclasses.replace(found.norm, warning=str(error))
             )
@@ -69,6 +79,10 @@ def _fuse(graph: Graph, eqn: JaxprEqn) -> None:
     reasons = built.why_not_more(found)
     if not selection.limits.takes_shared:
         reasons.append("what lies between it and the step before it needs its result")
-    norm = layout.choose(graph, found.norm, found.operands["x"], found.y)
+    norm = (
+        layout.choose(graph, found.norm, found.operands["x"], found.y)
+        if has_built_form
+        else found.norm
+    )
     found = dataclasses.replace(found, norm=dataclasses.replace(norm, left_alone=tuple(reasons)))
     graph.replace_and_prune(dict.fromkeys(found.covered), found.eqns())

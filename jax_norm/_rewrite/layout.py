@@ -46,24 +46,30 @@ _KEEPS_LAYOUT = frozenset(
 )
 _REACH = 8
 
-_LABELS = {-1: "channels-last layout", 1: "channels-first layout"}
+LABELS = {-1: "channels-last layout", 1: "channels-first layout"}
 
 _have_convolutions: weakref.WeakKeyDictionary[Graph, bool] = weakref.WeakKeyDictionary()
 
 
 def choose(graph: Graph, norm: Norm, x: Any, y: Any) -> Norm:
     """Puts the channels where the convolutions have them. XLA then cancels the transposes."""
+    target = channels_to(graph, norm, x, y)
+    return _transposed(norm, target) if target else norm
+
+
+def channels_to(graph: Graph, norm: Norm, x: Any, y: Any) -> int | None:
+    """The axis that the channels should move to, if any."""
     axes = norm.op.feature_option and norm.option(norm.op.feature_option)
     rank = x.aval.ndim - sum("x" in mapped for mapped in norm.maps)
     if axes is None or np.size(axes) != 1 or rank < 3 or norm.channels_to:
-        return norm
+        return None
     axis, convolution = np.ravel(axes)[0] % rank, _convolution_near(graph, x, y)
     if convolution is None:
-        return norm
+        return None
     if _is_channels_last(convolution):
-        return norm if axis == rank - 1 else _transposed(norm, -1)
+        return None if axis == rank - 1 else -1
     has_batch_axis = rank == len(steps.shape(convolution.outvars[0]))
-    return _transposed(norm, 1) if axis == rank - 1 and has_batch_axis else norm
+    return 1 if axis == rank - 1 and has_batch_axis else None
 
 
 def as_rows(graph: Graph, eqn: JaxprEqn) -> None:
@@ -72,7 +78,11 @@ def as_rows(graph: Graph, eqn: JaxprEqn) -> None:
     Between convolutions, XLA stores that image channels-last.
     """
     norm, (x, *_), (y, *_) = eqn.params["norm"], eqn.invars, eqn.outvars
-    if norm.obstacle != f"no kernel for {NOT_LAST}" or norm.op not in steps.CENTERED:
+    if (
+        norm.obstacle != f"no kernel for {NOT_LAST}"
+        or norm.op not in steps.CENTERED
+        or "mask" in norm.operands
+    ):
         return
     own, axes = steps.normalized_axes(eqn)
     if axes == (len(own) - 3,) and is_stored_channels_last(graph, x, y):
@@ -87,7 +97,7 @@ def is_stored_channels_last(graph: Graph, x: Any, y: Any) -> bool:
 
 
 def _transposed(norm: Norm, target: int) -> Norm:
-    return dataclasses.replace(norm, channels_to=target, fused=(*norm.fused, _LABELS[target]))
+    return dataclasses.replace(norm, channels_to=target, fused=(*norm.fused, LABELS[target]))
 
 
 def _is_channels_last(convolution: JaxprEqn) -> bool:

@@ -65,7 +65,7 @@ def _is_batch_norm(eqn: JaxprEqn) -> bool:
     if eqn.primitive is not marker.primitive:
         return False
     norm = eqn.params["norm"]
-    is_own = not (norm.obstacle or norm.maps)
+    is_own = not (norm.obstacle or norm.maps or "mask" in norm.operands)
     return norm.op is marker.op_of(batch_norm) and is_own and norm.results[0] == 0
 
 

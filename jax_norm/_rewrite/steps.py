@@ -18,6 +18,7 @@ from jax_norm._region import from_jaxpr
 from jax_norm._region.backward import has_backward
 from jax_norm._region.from_jaxpr import FLOATS
 from jax_norm._region.program import Program
+from jax_norm._rewrite import slabs
 from jax_norm._rewrite.graph import Graph
 
 Shape = tuple[int, ...]
@@ -37,7 +38,8 @@ class Kind(enum.Enum):
     RESHAPE = enum.auto()
     COLUMNS = enum.auto()  # It takes a row apart, or puts one together, as RoPE does.
     MAXIMUM = enum.auto()
-    NORM = enum.auto()
+    NORM = enum.auto()  # A layer or RMS norm.
+    SLAB_NORM = enum.auto()
 
 
 class Step(NamedTuple):
@@ -69,7 +71,8 @@ def step_of(graph: Graph, eqn: JaxprEqn) -> Step | None:
 
 def _step_of(eqn: JaxprEqn) -> Step | None:
     if eqn.primitive is marker.primitive:
-        return Step(Kind.NORM) if _has_program(eqn) else None
+        is_row = eqn.params["norm"].op in CENTERED
+        return Step(Kind.NORM if is_row else Kind.SLAB_NORM) if _has_program(eqn) else None
     kind = _KINDS.get(eqn.primitive.name)
     if kind is None:
         program = from_jaxpr.program_of(eqn)
@@ -84,8 +87,15 @@ def _step_of(eqn: JaxprEqn) -> Step | None:
 
 def _has_program(eqn: JaxprEqn) -> bool:
     norm = eqn.params["norm"]
-    if norm.op not in CENTERED or norm.obstacle or norm.channels_to or norm.results[0] != 0:
+    if (
+        norm.op not in (*CENTERED, *slabs.NORMS)
+        or norm.obstacle
+        or norm.channels_to
+        or norm.results[0] != 0
+    ):
         return False
+    if norm.op in slabs.BATCH_NORMS and norm.maps and split_axes(eqn.outvars[0]):
+        return False  # Its moments would have to be sharded too.
     has_dropout = "dropout_key" in norm.operands
     return not is_symbolic(shape(eqn.outvars[0])) and size(eqn.outvars[0]) > 0 and not has_dropout
 
@@ -102,14 +112,19 @@ def dtype(var: Any) -> Any:
     return var.aval.dtype
 
 
+def split_axes(var: Any) -> dict[int, Any]:
+    """The Explicit mesh axes that split each of its axes."""
+    return {axis: names for axis, names in enumerate(var.aval.sharding.spec) if names}
+
+
 def have_one_type(a: Any, b: Any) -> bool:
     """A sharding constraint adds its mesh to a type, which alone makes no difference."""
 
-    def parts(own: Any) -> tuple[Any, ...]:
-        split = {axis: names for axis, names in enumerate(own.sharding.spec) if names}
+    def parts(var: Any) -> tuple[Any, ...]:
+        own, split = var.aval, split_axes(var)
         return own.shape, own.dtype, own.weak_type, split, own.manual_axis_type, own.memory_space
 
-    return parts(a.aval) == parts(b.aval)
+    return parts(a) == parts(b)
 
 
 def normalized_axes(eqn: JaxprEqn) -> tuple[Shape, Shape]:
@@ -121,7 +136,9 @@ def normalized_axes(eqn: JaxprEqn) -> tuple[Shape, Shape]:
 
 
 def rows_shape(eqn: JaxprEqn) -> Shape:
-    """The shape of a row norm's y, with the normalized axes as one."""
+    """The shape of a norm's y. A row norm's normalized axes count as one."""
+    if eqn.params["norm"].op not in CENTERED:
+        return shape(eqn.outvars[0])
     whole, first = shape(eqn.outvars[0]), first_of_last_axes(*normalized_axes(eqn))
     assert first is not None
     first += len(eqn.params["norm"].maps)
@@ -133,9 +150,15 @@ def input_axes(eqn: JaxprEqn, index: int) -> Sequence[int]:
     rank, own_rank = len(shape(eqn.outvars[0])), len(shape(eqn.invars[index]))
     if eqn.primitive is not marker.primitive:
         return range(rank - own_rank, rank)
-    norm, (_, axes) = eqn.params["norm"], normalized_axes(eqn)
-    mapped = [i for i, names in enumerate(reversed(norm.maps)) if norm.operands[index] in names]
+    norm = eqn.params["norm"]
+    name = norm.operands[index]
+    mapped = [i for i, names in enumerate(reversed(norm.maps)) if name in names]
     own_rank -= len(mapped)
+    if name == "mask" or own_rank == rank - len(norm.maps):
+        return [*mapped, *range(rank - own_rank, rank)]
+    if norm.op in slabs.NORMS:
+        return [*mapped, *slabs.parameter_axes(eqn, own_rank)]
+    _, axes = normalized_axes(eqn)
     if own_rank > len(axes):
         return [*mapped, *range(rank - own_rank, rank)]
     return [*mapped, *(len(norm.maps) + axis for axis in axes[len(axes) - own_rank :])]

@@ -10,12 +10,15 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jax_norm._ops.marker import Norm
-from jax_norm._ops.region.call import OP, Operand, Part, Region, Result
+from jax_norm._ops.region.call import Operand, Part, Region, Result
 from jax_norm._ops.region.passes import Description
+from jax_norm._ops.region.row import call as row_call
+from jax_norm._ops.region.slab import as_program as slab_program
+from jax_norm._ops.region.slab import call as slab_call
 from jax_norm._ops.row import as_program
 from jax_norm._region.from_jaxpr import FLOATS, Unsupported
 from jax_norm._region.program import Builder, Pairing, Span, needed_for, numbered
-from jax_norm._rewrite import columns, steps
+from jax_norm._rewrite import columns, layout, slabs, steps
 from jax_norm._rewrite.absorb import results_of
 from jax_norm._rewrite.columns import Columns, Value
 from jax_norm._rewrite.graph import Graph
@@ -25,6 +28,9 @@ from jax_norm._rewrite.steps import Kind, dtype, shape
 # x's size together, and the number of smaller inputs that have x's width.
 _MAX_BYTES, _MAX_SHARED_INPUTS = 24, 6
 _MAX_INPUTS = 12
+_MAX_SLAB_STREAMS = 5  # A slab kernel's arrays that vary among a channel's positions.
+
+_NORMS = (Kind.NORM, Kind.SLAB_NORM)
 
 # On some columns of a row, only arithmetic whose derivative is finite everywhere is taken. The
 # kernel computes the other columns too, and a NaN there could reach a gradient.
@@ -52,7 +58,7 @@ def _kind(graph: Graph, eqn: JaxprEqn) -> Kind:
 
 
 def _split(var: Any) -> list[Any]:
-    return [axes for axes in var.aval.sharding.spec if axes]
+    return [*steps.split_axes(var).values()]
 
 
 class _Translation:
@@ -61,6 +67,7 @@ class _Translation:
     ) -> None:
         self.graph, self.eqns, self.rows, self.pairing = graph, eqns, rows, pairing
         self.builder = Builder()
+        self.is_slab = any(_kind(graph, eqn) == Kind.SLAB_NORM for eqn in eqns)
         self.outvars = results_of(graph, dict.fromkeys(eqns))
         self.values: dict[Any, Value] = {}
         self.operands: dict[str, tuple[Any, Operand]] = {}
@@ -68,6 +75,8 @@ class _Translation:
         self.max_axes: dict[Any, tuple[int, ...]] = {}
         for eqn in eqns:
             for var, value in zip(eqn.outvars, self._values_of(eqn), strict=True):
+                if value is None:
+                    continue
                 # What follows in the region sees a result as it is written.
                 if var in self.outvars and var not in self.max_axes:
                     value = value._replace(node=self._rounded(value.node, dtype(var)))
@@ -77,8 +86,11 @@ class _Translation:
         names: dict[tuple[int, np.dtype], str] = {}  # Equal results are written once.
         results = []
         for var in self.outvars:
-            name = names.setdefault((self.values[var].node, dtype(var)), f"y{len(names)}")
-            results.append(Result(name, shape(var), dtype(var), self.max_axes.get(var)))
+            name = slab_call.COUNT
+            if var in self.values:
+                name = names.setdefault((self.values[var].node, dtype(var)), f"y{len(names)}")
+            is_moment = self.is_slab and var in norm.outvars[1:]
+            results.append(Result(name, shape(var), dtype(var), self.max_axes.get(var), is_moment))
         nodes = {name: node for (node, _), name in names.items()}
         program = self.builder.finish(nodes, self.pairing)
         if "x" not in program.operands or len(self.max_axes) == len(results):
@@ -88,7 +100,7 @@ class _Translation:
         needed = needed_for(self.builder.nodes, nodes.values())
         inner = {n: d for n, d in self.inputs_of_norms.items() if n in needed}
         renumbered = dict(self.builder.finish(nodes | numbered(inner)).results)
-        norms = [eqn.params["norm"] for eqn in self.eqns if _kind(self.graph, eqn) == Kind.NORM]
+        norms = [eqn.params["norm"] for eqn in self.eqns if _kind(self.graph, eqn) in _NORMS]
         description = Description(
             program,
             tuple((name, own) for (_, own), name in names.items()),
@@ -96,44 +108,63 @@ class _Translation:
             any(own.option("implementation") == "cuda" for own in norms),
         )
         operands = {name: self.operands[name] for name in ("x", *program.operands)}
-        self._check_size(operands, description)
+        slab = self._slab_options(norm) if self.is_slab else {}
+        self._check_size(operands, description, slab.get("layout"))
         region = Region(
             description,
             tuple((name, own) for name, (_, own) in operands.items()),
             tuple(results),
-            self._labels(),
+            self._labels(slab.get("layout")),
         )
         numbers = tuple(range(len(results)))
-        fused = Norm(OP, tuple(operands), (("region", region),), numbers)
+        op = slab_call.OP if self.is_slab else row_call.OP
+        fused = Norm(op, tuple(operands), (("region", region), *slab.items()), numbers)
         invars = [var for var, _ in operands.values()]
         return norm.replace(invars=invars, outvars=self.outvars, params={"norm": fused})
 
+    def _slab_options(self, eqn: JaxprEqn) -> dict[str, Any]:
+        norm = eqn.params["norm"]
+        channels_to = layout.channels_to(self.graph, norm, eqn.invars[0], eqn.outvars[0])
+        sync = {name: norm.option(name) for name in ("axis_name", "axis_index_groups")}
+        return {"layout": slabs.layout_of(eqn, channels_to), **sync}
+
     def _check_size(
-        self, operands: dict[str, tuple[Any, Operand]], description: Description
+        self, operands: dict[str, tuple[Any, Operand]], description: Description, slab: Any
     ) -> None:
         wholes = [dtype(var) for var, own in operands.values() if own.shape == self.rows]
-        wide = [own for _, own in operands.values() if own.shape[-1] > 1]
-        total = sum(own.itemsize for own in wholes + [own for _, own in description.results])
-        is_large = total > _MAX_BYTES or len(wide) - len(wholes) > _MAX_SHARED_INPUTS
+        if slab:
+            kept = {*range(slab.mapped + (slab.group is not None)), *slab.channels}
+            shapes = [own.shape for _, own in operands.values()]
+            streams = sum(
+                any(n > 1 and axis not in kept for axis, n in enumerate(s)) for s in shapes
+            )
+            results = sum(steps.size(var) == math.prod(self.rows) for var in self.outvars)
+            is_large = streams + results > _MAX_SLAB_STREAMS
+        else:
+            wide = [own for _, own in operands.values() if own.shape[-1] > 1]
+            total = sum(own.itemsize for own in wholes + [own for _, own in description.results])
+            is_large = total > _MAX_BYTES or len(wide) - len(wholes) > _MAX_SHARED_INPUTS
         if is_large or len(operands) > _MAX_INPUTS:
             raise TooLarge
 
-    def _labels(self) -> tuple[tuple[str, tuple[str, ...]], ...]:
+    def _labels(self, slab: Any) -> tuple[tuple[str, tuple[str, ...]], ...]:
         """Each norm's name, and the steps up to the next norm. The first also has those before."""
         norms: list[tuple[str, list[str]]] = []
         labels: list[str] = []
         others = {Kind.COLUMNS: "RoPE", Kind.MAXIMUM: "maximum"}
         for eqn in self.eqns:
             kind = _kind(self.graph, eqn)
-            if kind == Kind.NORM:
+            if kind in _NORMS:
                 labels = [] if norms else labels
                 labels += eqn.params["norm"].fused
                 norms.append((eqn.params["norm"].op.name, labels))
             elif kind != Kind.RESHAPE:
                 labels.append(others.get(kind) or steps.label(eqn))
+        if slab and slab.channels_to:
+            labels.append(layout.LABELS[slab.channels_to])
         return tuple((name, tuple(dict.fromkeys(own))) for name, own in norms)
 
-    def _values_of(self, eqn: JaxprEqn) -> list[Value]:
+    def _values_of(self, eqn: JaxprEqn) -> Sequence[Value | None]:
         step, var = steps.step_of(self.graph, eqn), eqn.invars[0]
         assert step is not None
         if step.kind == Kind.RESHAPE:
@@ -154,7 +185,7 @@ class _Translation:
         (part,) = parts
         nodes = [self._input(eqn, i, part).node for i in range(len(eqn.invars))]
         if step.program is None:
-            return self._norm(eqn, nodes)
+            return self._slab_norm(eqn, nodes) if self.is_slab else self._norm(eqn, nodes)
         if part != "whole" and any(node.op not in _ON_PARTS for node in step.program.nodes):
             raise Unsupported
         return [Value(self.builder.inline(step.program, numbered(nodes))["y"], part)]
@@ -176,6 +207,17 @@ class _Translation:
             self.builder, steps.CENTERED[norm.op], dict(norm.options), arrays, round_total, coarse
         )
         return [Value(leaves[index]) for index in norm.results]
+
+    def _slab_norm(self, eqn: JaxprEqn, nodes: list[int]) -> list[Value | None]:
+        norm = eqn.params["norm"]
+        arrays, coarse = (
+            dict(zip(norm.operands, nodes, strict=True)),
+            dtype(eqn.outvars[0]) == jnp.bfloat16,
+        )
+        total, leaves = slab_program.add_nodes(self.builder, dict(norm.options), arrays, coarse)
+        if "pre_bias" not in arrays:  # That is added in float32.
+            self.inputs_of_norms[total] = dtype(eqn.invars[0])
+        return [None if (leaf := leaves[index]) is None else Value(leaf) for index in norm.results]
 
     def _rounded(self, node: int, target: np.dtype) -> int:
         own = self.builder.nodes[node]
@@ -205,7 +247,9 @@ class _Translation:
         is_x &= bool(whole) or _split(source) == _split(eqn.outvars[0])
         name = next(known, "x" if is_x else f"a{len(self.operands)}")
         self.operands[name] = source, own
-        span = Span.ROW if own.shape[-1] < self.rows[-1] and own.part == "whole" else Span.ELEMENT
+        # Which of a slab's operands vary within a row is settled later. See _region/channels.py.
+        is_word = own.shape[-1] < self.rows[-1] and own.part == "whole" and not self.is_slab
+        span = Span.ROW if is_word else Span.ELEMENT
         node = self.builder.operand(name, span, dtype(source) == np.bool_)
         return Value(self.builder.apply("first", node) if own.part == "half" else node, part)
 

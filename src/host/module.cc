@@ -18,7 +18,8 @@ using namespace nb::literals;
 
 nb::dict handlers() {
   nb::dict capsules;
-  for (const Handlers& of_norm : {batch_norm_handlers(), row_norm_handlers(), region_handlers()}) {
+  for (const Handlers& of_norm : {batch_norm_handlers(), row_norm_handlers(), row_region_handlers(),
+                                  slab_region_handlers()}) {
     for (const auto& [target, execute] : of_norm.execute) {
       nb::dict by_stage;
       by_stage["initialize"] = nb::capsule(reinterpret_cast<void*>(of_norm.initialize));
@@ -49,6 +50,7 @@ NB_MODULE(_native, module) {
   module.attr("CAN_LOAD_KERNELS") = jax_norm::region::kCanLoad;
   module.def("handlers", &jax_norm::handlers);
   module.def("runtime_error", &jax_norm::runtime_error);
+  module.def("slab_region_workspace_bytes", &jax_norm::region::slab_workspace_bytes);
   module.attr("SLAB_WORKSPACE_BYTES") = jax_norm::slab::kWorkspaceBytes;
   jax_norm::bind_device(module);
   jax_norm::bind_slab_planner(module.def_submodule("slab"));

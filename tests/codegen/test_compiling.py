@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from oracles.batch import f32, lower_for_cuda
-from oracles.region import draw_gradients, fused, left_to_xla, random_region, step
+from oracles.random_regions import random_region
+from oracles.region import draw_gradients, fused, left_to_xla, step
 from support.machine_code import cuobjdump
 
 from jax_norm._codegen import compiler
@@ -46,7 +47,7 @@ def test_the_benchmarks_regions(name, compiled, tmp_path):
     run = neighbours.step_of(region, neighbours.ours(region))
     text = lower_for_cuda(run, *neighbours.step_types(region))
     calls = 1 if region.passes[1] is None else 2
-    assert text.count("custom_call @jax_norm_row_region") == len(compiled) == calls
+    assert len(re.findall(r"custom_call @jax_norm_\w+_region", text)) == len(compiled) == calls
     assert not left_to_xla(text, math.prod(region.shape) // 2)
     for future in compiled.values():
         (tmp_path / "kernel.cubin").write_bytes(future.result())

@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from oracles.batch import assert_close, bf16, f32
+from oracles.random_regions import random_region
 from oracles.region import (
     cast,
     check,
     draw_gradients,
     fused,
-    random_region,
     rope,
     step,
     turn_halves,

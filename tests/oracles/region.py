@@ -10,21 +10,47 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
-from oracles.batch import assert_close, bf16, f16, f32
+from oracles.batch import assert_close
 from oracles.row import in_float64
 
 import jax_norm
 
 
-def formula(kind, x, scale=None, bias=None, epsilon=1e-5, axis=-1):
-    centered = x - x.mean(axis, keepdims=True) if kind == "layer" else x
-    y = centered / jnp.sqrt(jnp.square(centered).mean(axis, keepdims=True) + epsilon)
-    return y * (1 if scale is None else scale) + (0 if bias is None else bias)
+def formula(kind, x, scale=None, bias=None, epsilon=1e-5, mask=None, axis=-1, groups=None):
+    """For batch, group and instance norm, `axis` is that of the channels."""
+    shape, axis = x.shape, axis % x.ndim
+    mask = jnp.broadcast_to(True if mask is None else mask, shape)
+    axes = (axis,) if kind in ("layer", "rms") else (*range(axis), *range(axis + 1, x.ndim))
+    if kind in ("group", "instance"):
+        grouped = (*shape[:axis], groups or shape[axis], -1, *shape[axis + 1 :])
+        x, mask = x.reshape(grouped), mask.reshape(grouped)
+        axes = tuple(i for i in range(1, x.ndim) if i != axis)
+
+    def average(values):
+        count = jnp.maximum(mask.sum(axes, keepdims=True), 1)
+        return jnp.where(mask, values, 0).sum(axes, keepdims=True) / count
+
+    def along(parameter):
+        return (
+            parameter.reshape(-1, *[1] * (len(shape) - 1 - axis))
+            if parameter.ndim == 1
+            else parameter
+        )
+
+    mean = 0 if kind == "rms" else average(x)
+    variance = average(jnp.square(x - mean))
+    y = ((x - mean) / jnp.sqrt(variance + epsilon)).reshape(shape)
+    y = y * (1 if scale is None else along(scale)) + (0 if bias is None else along(bias))
+    return (y, mean.ravel(), variance.ravel()) if kind == "batch" else y
 
 
 def our_norm(implementation):
-    def norm(kind, *arrays, **options):
-        return getattr(jax_norm, f"{kind}_norm")(*arrays, **options, implementation=implementation)
+    def norm(kind, *arrays, groups=None, **options):
+        if kind not in ("layer", "rms"):
+            options["feature_axes" if kind == "batch" else "feature_axis"] = options.pop("axis", -1)
+        options |= {"num_groups": groups} if kind == "group" else {}
+        y = getattr(jax_norm, f"{kind}_norm")(*arrays, **options, implementation=implementation)
+        return (y[0], y[1].mean, y[1].var) if kind == "batch" else y
 
     return norm
 
@@ -74,6 +100,20 @@ def check(function, *arrays, implementation=None, tolerance=2e-5, wrap=lambda f:
         assert gradient.dtype == arrays[i].dtype
 
 
+def assert_takes_all(function, *arrays):
+    """Nothing of x's size is computed beside the one region."""
+    eqns = jax.make_jaxpr(fused(function))(*arrays).eqns
+    large = [
+        e for e in eqns if max(var.aval.size for var in e.invars + e.outvars) >= arrays[0].size
+    ]
+    assert [eqn.primitive.name for eqn in large] == ["jax_norm"]
+
+
+def check_all_taken(function, *arrays, **options):
+    assert_takes_all(function, *arrays)
+    check(function, *arrays, **options)
+
+
 def cast(array, dtype):
     """`astype`, except in the float64 formula, which never rounds."""
     return array if array.dtype == np.float64 else array.astype(dtype)
@@ -89,6 +129,33 @@ def left_to_xla(text, size):
         for name, found in shapes
         if any(math.prod(map(int, shape.split("x")[:-1])) >= size for shape in found)
     }
+
+
+def forward_mode(f):
+    return lambda x, r, s: jax.jvp(f, (x, r, s), (r, x, s))
+
+
+def gradient(f):
+    return jax.grad(lambda *arrays: jnp.sin(f(*arrays)[0]).sum(), (0, 1, 2))
+
+
+def scanned(f):
+    return lambda x, r, s: jax.lax.scan(lambda c, s: (f(*c, s), None), (x, r), jnp.stack([s, -s]))[
+        0
+    ]
+
+
+WRAPS = {
+    "vmap": lambda f: jax.vmap(f, (1, 1, None)),
+    "vmap twice": lambda f: jax.vmap(jax.vmap(f, (0, None, None)), (0, 0, None)),
+    "vmap of the scale": lambda f: lambda x, r, s: jax.vmap(f, (None, None, 0))(x, r, r[0, :3] + s),
+    "vmap of grad": lambda f: jax.vmap(gradient(f), (0, 0, None)),
+    "scan": scanned,
+    "checkpoint": jax.checkpoint,
+    "jvp": forward_mode,
+    "second derivatives": gradient,
+    "Hessian times a vector": lambda f: forward_mode(gradient(f)),
+}
 
 
 def turn_halves(y, sines, cosines):
@@ -127,87 +194,3 @@ def rope(spelling, y, sines, cosines):
     if columns == y.shape[-1]:
         return spelling(y, sines, cosines)
     return jnp.concatenate([spelling(y[..., :columns], sines, cosines), y[..., columns:]], -1)
-
-
-# Most are not 0 at 0, so anything from outside a row would show in a sum.
-UNARY = [
-    *(jax.nn.gelu, jax.nn.silu, jax.nn.softplus, jax.nn.sigmoid, jax.nn.elu, jax.nn.relu6),
-    *(jnp.tanh, jnp.cos, jnp.arcsinh, jax.scipy.special.erf, jax.nn.soft_sign),
-    lambda v: jnp.exp(-jnp.square(v)),
-    lambda v: 1 / (1 + v**2),
-    lambda v: jnp.log(2 + v * v),
-    lambda v: jnp.sqrt(1 + v**4),
-    lambda v: jnp.clip(v, -1.5, 2.5),
-    lambda v: v + jax.lax.stop_gradient(jnp.sin(v) - v),
-]
-BINARY = [
-    *(jnp.add, jnp.add, jnp.subtract, jnp.multiply, jnp.multiply, jnp.maximum, jnp.logaddexp),
-    lambda v, a: v * jax.nn.silu(a),
-    lambda v, a: v / (1 + a * a),
-    lambda v, a: jnp.where(a > 0, v, 0.5 * v),
-]
-WIDTHS = (3, 8, 12, 37, 64, 96, 130, 267, 768, 1001)
-
-
-def random_region(seed, max_elements=6000, widths=WIDTHS):
-    """A function and its arrays. Its arithmetic is float32, so each result is rounded only once."""
-    rng = np.random.default_rng(seed)
-
-    def pick(*options):
-        return options[rng.integers(len(options))]
-
-    width, outer = pick(*widths), pick((), (), (3,), (2, 3), (2, 1, 2))
-    count = max(2, max_elements // (width * math.prod(outer)))
-    leading = [*outer, int(rng.integers(max(2, count // 8), count + 1))]
-    shape = (*(leading[i] for i in rng.permutation(len(leading))), width)
-    arrays, main_dtype = [], pick(f32, bf16, bf16, f16)
-
-    def operand(own=None, dtype=None):
-        """Draws an array, and returns a function that finds it."""
-        if own is None:
-            broadcast = tuple(pick(1, size) for size in shape)
-            own = pick(shape, shape, shape[-1:], broadcast, broadcast, (*shape[:-1], 1), ())
-        values = np.asarray(rng.normal(size=own))
-        dtype = dtype or (main_dtype if own == shape else pick(f32, main_dtype))
-        index = len(arrays)
-        arrays.append(values > -1 if dtype is bool else values.astype(dtype))
-        return lambda given: given[index] if dtype is bool else cast(given[index], f32)
-
-    def elementwise():
-        kind, unary, binary = pick("unary", "binary", "binary", "mask"), pick(*UNARY), pick(*BINARY)
-        if kind == "unary":
-            return lambda norm, v, given: unary(v)
-        other = operand(dtype=bool if kind == "mask" else None)
-        if kind == "mask":
-            return lambda norm, v, given: jnp.where(other(given), v / 0.9, 0.25)
-        return lambda norm, v, given: binary(v, other(given))
-
-    def normalize():
-        kind, parameters = pick("layer", "rms"), [operand(shape[-1:]) for _ in range(pick(0, 1, 2))]
-        return lambda norm, v, given: norm(kind, v, *(p(given) for p in parameters), epsilon=0.1)
-
-    def rotate():
-        spelling, columns = pick(*ROPES), pick(width, 8 * int(rng.integers(1, width // 8 + 1)))
-        tables = [operand((*(pick(1, n) for n in shape[:-1]), columns // 2), f32)] * 2
-        return lambda norm, v, given: rope(spelling, v, jnp.sin(tables[0](given)), tables[1](given))
-
-    x = operand(shape)
-    steps = [*(elementwise() for _ in range(pick(0, 1, 2))), normalize(), elementwise()]
-    steps += [elementwise() for _ in range(pick(0, 0, 1))]
-    steps += [normalize()] if rng.random() < 0.3 else []
-    steps += [rotate()] if width % 8 == 0 and rng.random() < 0.4 else []
-    also_returned, has_maximum = pick(None, int(rng.integers(len(steps) - 1))), rng.random() < 0.15
-    out_dtype = pick(main_dtype, main_dtype, f32)
-
-    def function(norm, *given):
-        v, results = x(given), []
-        for i, own in enumerate(steps):
-            v = own(norm, v, given)
-            results += [cast(v, out_dtype)] if i == also_returned else []
-        return (
-            cast(v, out_dtype),
-            *results,
-            *([jax.lax.stop_gradient(v.max())] if has_maximum else []),
-        )
-
-    return function, arrays

@@ -9,7 +9,17 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from oracles.batch import assert_close, f32
-from oracles.region import check, draw_gradients, formula, fused, rope, step, turn_halves
+from oracles.region import (
+    WRAPS,
+    check,
+    draw_gradients,
+    formula,
+    fused,
+    gradient,
+    rope,
+    step,
+    turn_halves,
+)
 
 import jax_norm
 from jax_norm._primitive import partitioning
@@ -27,33 +37,6 @@ def block(norm, x, r, s):
 
 def turned(norm, x, r, s):
     return rope(turn_halves, norm("rms", x, s), r[..., :1, :8], r[..., :1, 8:]), x
-
-
-def forward_mode(f):
-    return lambda x, r, s: jax.jvp(f, (x, r, s), (r, x, s))
-
-
-def gradient(f):
-    return jax.grad(lambda *arrays: jnp.sin(f(*arrays)[0]).sum(), (0, 1, 2))
-
-
-def scanned(f):
-    return lambda x, r, s: jax.lax.scan(lambda c, s: (f(*c, s), None), (x, r), jnp.stack([s, -s]))[
-        0
-    ]
-
-
-WRAPS = {
-    "vmap": lambda f: jax.vmap(f, (1, 1, None)),
-    "vmap twice": lambda f: jax.vmap(jax.vmap(f, (0, None, None)), (0, 0, None)),
-    "vmap of the scale": lambda f: lambda x, r, s: jax.vmap(f, (None, None, 0))(x, r, r[0, :3] + s),
-    "vmap of grad": lambda f: jax.vmap(gradient(f), (0, 0, None)),
-    "scan": scanned,
-    "checkpoint": jax.checkpoint,
-    "jvp": forward_mode,
-    "second derivatives": gradient,
-    "Hessian times a vector": lambda f: forward_mode(gradient(f)),
-}
 
 
 @pytest.mark.parametrize("name", WRAPS)

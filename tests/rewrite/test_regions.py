@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from oracles.batch import bf16, f32
-from oracles.region import ROPES, cast, check, fused, random_region, rope
+from oracles.random_regions import random_region
+from oracles.region import ROPES, assert_takes_all, cast, check, check_all_taken, fused, rope
 
 import jax_norm
 from jax_norm._primitive import extension
@@ -15,20 +16,6 @@ from jax_norm._primitive import extension
 RNG = np.random.default_rng(0)
 X, R = RNG.normal(size=(2, 3, 5, 4, 16)).astype(f32)
 S, B = RNG.normal(size=(2, 16)).astype(f32)
-
-
-def assert_takes_all(function, *arrays):
-    """Nothing of x's size is computed beside the one region."""
-    eqns = jax.make_jaxpr(fused(function))(*arrays).eqns
-    large = [
-        e for e in eqns if max(var.aval.size for var in e.invars + e.outvars) >= arrays[0].size
-    ]
-    assert [eqn.primitive.name for eqn in large] == ["jax_norm"]
-
-
-def check_all_taken(function, *arrays, **options):
-    assert_takes_all(function, *arrays)
-    check(function, *arrays, **options)
 
 
 @pytest.mark.arithmetic

@@ -22,8 +22,14 @@ def share_statistics(norm: Norm, mapped: frozenset[str], axis: Any, arrays: list
             axis_name=tuple(name for name in norm.axis_names if name != axis.name),
         )
         return marker.primitive.bind(*arrays, norm=whole), [None if i else 0 for i in norm.results]
+    return bind_axis(norm, mapped, axis, arrays)
 
+
+def bind_axis(norm: Norm, mapped: frozenset[str], axis: Any, arrays: list[jax.Array]) -> Any:
+    """Runs the marker's call under that vmap. Without groups, its moments are not mapped."""
     dims = [0 if name in mapped else None for name in norm.operands]
-    out = [None if i and not has_groups else 0 for i in norm.results]
+    region = norm.option("region")
+    are_moments = [region.results[i].is_moment if region else i > 0 for i in norm.results]
+    out = [None if own and not norm.option("axis_index_groups") else 0 for own in are_moments]
     run = functools.partial(marker.expand, norm=norm)
     return jax.vmap(run, tuple(dims), out, axis.name, axis.size)(*arrays), out

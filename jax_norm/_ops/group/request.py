@@ -11,6 +11,7 @@ import numpy as np
 from jax_norm._ops import checks, path
 from jax_norm._ops.activation import Activation, activate
 from jax_norm._ops.batch import reference as batch
+from jax_norm._ops.broadcasting import fill
 from jax_norm._ops.checks import Implementation
 from jax_norm._ops.group import passes
 from jax_norm._ops.moments import measure
@@ -57,7 +58,7 @@ def run(
     else:
         samples = x.shape[0] if axis else 1
         shape = samples, math.prod(x.shape[1:axis]), channels, math.prod(x.shape[axis + 1 :])
-        run_kernels = _run_rows if x.size == samples * channels else _run_slabs
+        run_kernels = _run_rows if _prefers_rows(shape, group, parameters) else _run_slabs
 
         def run_path(x: jax.Array, parameters: Arrays) -> jax.Array:
             return run_kernels(x.reshape(shape), parameters, options, implementation).reshape(
@@ -102,6 +103,10 @@ def _modulate(parameters: Arrays, wide: np.dtype) -> Arrays:
     return result
 
 
+def _prefers_rows(shape: tuple[int, ...], group: int, parameters: Arrays) -> bool:
+    return shape[1] * shape[3] == 1
+
+
 def _run_slabs(
     x: jax.Array, parameters: Arrays, options: batch.Options, implementation: Implementation
 ) -> jax.Array:
@@ -113,9 +118,14 @@ def _run_slabs(
 def _run_rows(
     x: jax.Array, parameters: Arrays, options: batch.Options, implementation: Implementation
 ) -> jax.Array:
-    """With one position a sample, each group is a row of layer norm."""
-    x = x.reshape(len(x), -1, options.group)
-    arrays: dict[str, Any] = {n: p.reshape(len(p), *x.shape[1:]) for n, p in parameters.items()}
+    """A group whose elements are adjacent in memory is a row of layer norm."""
+    sample, groups = x.shape[1:], x.shape[2] // options.group
+
+    def as_rows(array: jax.Array) -> jax.Array:
+        return fill(array, (len(array), *sample)).reshape(len(array), groups, -1)
+
+    x = as_rows(x)
+    arrays: dict[str, Any] = {n: as_rows(p[:, None, :, None]) for n, p in parameters.items()}
     term = arrays.pop("pre_bias", None)
     return add_layer_norm(
         x,

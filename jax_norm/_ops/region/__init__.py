@@ -1,1 +1,1 @@
-"""Runs any region on generated row kernels. `fuse` makes these calls."""
+"""Runs any region on generated kernels. `fuse` makes these calls."""

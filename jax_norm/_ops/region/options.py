@@ -1,9 +1,10 @@
-"""The static part of a call of the region kernel, and that kernel in plain JAX.
+"""The static part of a call of a generated kernel.
 
-Every array has x's rank, with the row as its last axis, and broadcasts against x.
+Every array has x's rank, and broadcasts against x.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -12,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 
-from jax_norm._primitive.kernel import Arrays, Names
-from jax_norm._region.backward import Saved, backward, gradient_name
-from jax_norm._region.evaluate import evaluate
+from jax_norm._codegen.slab.spec import vector_axis
+from jax_norm._primitive.kernel import Arrays, Shard
+from jax_norm._region.linear import without_operands
 from jax_norm._region.program import Program
 
 
@@ -23,13 +24,21 @@ class Type(NamedTuple):
 
     dtype: np.dtype
     varies: tuple[bool, ...]  # For each axis, whether it has x's size rather than 1.
+    packed: int = 1  # For bits, the elements of x that share a byte.
 
     @classmethod
     def of(cls, array: Any, x: Any) -> "Type":
-        return cls(array.dtype, tuple(a == b for a, b in zip(array.shape, x.shape, strict=True)))
+        return cls.having(array.dtype, array.shape, x.shape)
+
+    @classmethod
+    def having(cls, dtype: Any, shape: tuple[int, ...], x_shape: tuple[int, ...]) -> "Type":
+        return cls(np.dtype(dtype), tuple(a == b for a, b in zip(shape, x_shape, strict=True)))
 
     def shape(self, x_shape: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(n if varies else 1 for n, varies in zip(x_shape, self.varies, strict=True))
+        shape = [n if varies else 1 for n, varies in zip(x_shape, self.varies, strict=True)]
+        if self.packed > 1:
+            shape[vector_axis(x_shape)] //= self.packed
+        return tuple(shape)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,30 +46,17 @@ class Options:
     """The options of both directions.
 
     Attributes:
-      program: What the call computes. For backward, it is still forward's program.
       types: Those of the results, and of the operands that are gradients.
-      wanted: For backward, the operands of forward whose gradients it can give.
-      saved: For backward, the nodes of forward that it has as operands.
-      rows: Once the call is arranged for the kernel, the axes that share tables and sums. They are
-        counted from the end.
     """
 
     program: Program
     types: tuple[tuple[str, Type], ...]
-    wanted: Names = ()
-    saved: Saved = ()
-    rows: range | None = None
+    is_backward: bool
 
     def program_for(self, operands: Iterable[str]) -> Program:
         """Backward leaves out whatever follows from a gradient that is not among the operands."""
-        if not self.wanted:
-            return self.program
-        given = tuple(n for n, _ in self.program.results if gradient_name(n) in operands)
-        return backward(self.program, given, self.wanted, self.saved)
-
-    def attributes(self, shape: tuple[int, ...]) -> dict[str, Any]:
-        assert self.rows is not None
-        return {"rows_start": np.int32(self.rows.start), "rows_end": np.int32(self.rows.stop)}
+        absent = tuple(name for name in self.program.operands if name not in operands)
+        return without_operands(self.program, absent) if absent else self.program
 
 
 def with_axis(options: Options, mapped: set[str]) -> Options:
@@ -76,18 +72,28 @@ def type_of(name: str, x: ShapedArray, options: Options) -> ShapedArray:
 
 
 def sum_to(array: jax.Array, own: Type, x_shape: tuple[int, ...]) -> jax.Array:
-    """Sums over the leading axes along which the type does not vary, and casts to it."""
-    axes = [i for i, size in enumerate(own.shape(x_shape)[:-1]) if size != array.shape[i]]
+    """Sums over the axes along which the type does not vary, and casts to it."""
+    axes = [i for i, size in enumerate(own.shape(x_shape)) if size != array.shape[i]]
     return (array.sum(axes, keepdims=True) if axes else array).astype(own.dtype)
 
 
-def reference(options: Options, **operands: jax.Array) -> Arrays:
-    shape = next(iter(operands.values())).shape
-    values = evaluate(options.program_for(operands), operands, shape[-1])
-    return {
-        name: sum_to(
-            jnp.broadcast_to(values[name], (*shape[:-1], own.shape(shape)[-1])), own, shape
-        )
-        for name, own in options.types
-        if name in values
-    }
+def in_two_runs(array: jax.Array, x_shape: tuple[int, ...], count: int) -> jax.Array:
+    """The kernel can follow an array whose own axes, among the first `count`, form two runs."""
+    axes = [axis for axis, size in enumerate(x_shape[:count]) if size != 1]
+    groups = itertools.groupby(axes, lambda axis: array.shape[axis] != 1)
+    runs = [list(run) for varies, run in groups if varies]
+    if len(runs) <= 2:
+        return array
+    filled = range(runs[0][0], runs[-2][-1])
+    return jnp.broadcast_to(
+        array, [x_shape[i] if i in filled else n for i, n in enumerate(array.shape)]
+    )
+
+
+def run_on_shard(shard: Shard, operands: Arrays) -> Arrays:
+    """The devices' gradients of an operand that they share are added up before they are rounded."""
+    types = tuple(
+        (name, own._replace(dtype=np.dtype(np.float32)) if name in shard.partial else own)
+        for name, own in shard.options.types
+    )
+    return shard.run_alone(operands, dataclasses.replace(shard.options, types=types))

@@ -1,18 +1,17 @@
-"""Makes a differentiable call of a region's program."""
+"""Makes a differentiable call of a region's program, on either skeleton."""
 
+import abc
 import dataclasses
-import functools
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_norm._ops.region.options import Options, Type
-from jax_norm._ops.region.primitive import run_program
-from jax_norm._primitive import debugging, varying
+from jax_norm._ops.region.options import Type
 from jax_norm._primitive.gradient import with_gradient
 from jax_norm._primitive.kernel import Arrays, Names
 from jax_norm._region.backward import Saved, backward, choose_saved, gradient_name, with_saved
-from jax_norm._region.program import Program, Span
+from jax_norm._region.program import Program
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,55 +29,73 @@ class Description:
     demands_kernel: bool
 
 
-@functools.partial(debugging.jit_unless_checking, static_argnums=(1,))
-def run_region(inputs: Arrays, description: Description) -> Arrays:
+class Programs(NamedTuple):
+    """The two directions. Forward also writes what backward needs, and `types` has its results'."""
+
+    forward: Program
+    backward: Program
+    types: dict[str, Type]
+
+
+class Passes(abc.ABC):
     """The input "x" has the full shape, and the others broadcast against it."""
-    types = {name: Type.of(array, inputs["x"]) for name, array in inputs.items()}
-    passes = _Passes(description, types)
-    # Outside the custom rule, so that JAX sums the gradients of what the devices share.
-    return with_gradient(passes.forward, passes.backward)(varying.unify(inputs))
 
+    def __init__(self, description: Description, inputs: Arrays) -> None:
+        self.description, self.shape = description, inputs["x"].shape
+        self.types = {name: Type.of(array, inputs["x"]) for name, array in inputs.items()}
+        nodes, results = description.program.nodes, description.program.results
+        self.given = tuple(name for name, number in results if nodes[number].op != "row_max")
 
-@dataclasses.dataclass(frozen=True)
-class _Passes:
-    description: Description
-    types: dict[str, Type]  # Those of the inputs.
+    @abc.abstractmethod
+    def programs(self, wanted: Names) -> Programs:
+        """For a backward pass that gives the gradients of those inputs."""
 
-    @property
-    def program(self) -> Program:
-        return self.description.program
+    @abc.abstractmethod
+    def run(
+        self,
+        program: Program,
+        operands: Arrays,
+        gradients: Arrays,
+        types: dict[str, Type],
+        wanted: Names,
+    ) -> Arrays:
+        """Computes the results that `types` names. The first operand has x's shape."""
 
-    @property
-    def given(self) -> Names:
-        """The results that have gradients."""
-        nodes = self.program.nodes
-        return tuple(name for name, number in self.program.results if nodes[number].op != "row_max")
+    def call(self, inputs: Arrays, mapped_axes: Sequence[tuple[Hashable, int]] = ()) -> Arrays:
+        return with_gradient(self._forward, self._backward, mapped_axes)(inputs)
 
-    def forward(self, inputs: Arrays, wanted: Names) -> tuple[Arrays, Arrays]:
-        saved = self._choose_saved(wanted)
-        program = with_saved(self.program, saved)
-        types = {name: self._type_of(name, number) for name, number in program.results}
-        options = Options(program, tuple(types.items()))
-        results = run_program(inputs, tuple(types), options, self.description.demands_kernel)
-        outputs = {name: results[name] for name, _ in self.program.results}
-        if not wanted:
-            return outputs, {}
+    def differentiate(
+        self, program: Program, wanted: Names, candidates: Mapping[int, np.dtype]
+    ) -> tuple[Program, Program, Saved]:
+        """Returns forward, backward, and what the one keeps for the other."""
+        sizes = {number: dtype.itemsize for number, dtype in candidates.items()}
+        given = self.given if wanted else ()
+        saved = choose_saved(program, given, wanted, self.bytes_of(self.types), sizes)
+        return with_saved(program, saved), backward(program, given, wanted, saved), saved
 
-        needed = backward(self.program, self.given, wanted, saved).operands
+    @staticmethod
+    def bytes_of(types: Mapping[str, Type]) -> dict[str, int]:
+        """For each element of x, in the arrays of x's size."""
+        return {name: own.dtype.itemsize for name, own in types.items() if all(own.varies)}
+
+    def _forward(self, inputs: Arrays, wanted: Names) -> tuple[Arrays, Arrays]:
+        forward, backward, types = self.programs(wanted)
+        results = self.run(forward, {"x": inputs["x"]} | inputs, {}, types, wanted)
+        outputs = {name: results[name] for name, _ in self.description.results}
+        needed = backward.operands
         kept = {name: array for name, array in (inputs | results).items() if name in needed}
-        if not any(array.shape == inputs["x"].shape for array in kept.values()):
+        if wanted and not any(array.shape == self.shape for array in kept.values()):
             kept["x"] = inputs["x"]  # It only gives backward its shape.
         return outputs, kept
 
-    def backward(self, kept: Arrays, gradients: Arrays, wanted: Names) -> Arrays:
-        saved = self._choose_saved(wanted)
-        program = backward(self.program, self.given, wanted, saved)
+    def _backward(self, kept: Arrays, gradients: Arrays, wanted: Names) -> Arrays:
+        program = self.programs(wanted).backward
+        first = max(kept, key=lambda name: kept[name].shape == self.shape)
         given = {gradient_name(name): gradients[name] for name in self.given}
-        x = gradients[self.given[0]]
-        types = {name: Type.of(array, x) for name, array in given.items()}
 
         # A gradient that equals one that is given, or another that is wanted, is not written.
-        sources = {(program.operands.get(name), own): name for name, own in types.items()}
+        types = {name: Type.of(array, kept[first]) for name, array in given.items()}
+        sources = {(program.operands.get(n), own): n for n, own in types.items() if all(own.varies)}
         names = {
             name: sources.setdefault((number, self.types[name]), gradient)
             for name, (gradient, number) in zip(wanted, program.results, strict=True)
@@ -86,23 +103,13 @@ class _Passes:
         written = {own: self.types[name] for name, own in names.items() if own not in given}
         results: dict[str, Any] = dict(given)
         if written:
-            first = max(kept, key=lambda name: kept[name].shape == x.shape)
-            options = Options(self.program, tuple((types | written).items()), wanted, saved)
-            demands_kernel = self.description.demands_kernel
-            results |= run_program(kept, tuple(written), options, demands_kernel, given, first)
+            results |= self.run(
+                program.only(written), {first: kept[first]} | kept, given, written, wanted
+            )
         return {name: results[own] for name, own in names.items()}
 
-    def _choose_saved(self, wanted: Names) -> Saved:
-        sizes = {n: own.dtype.itemsize for n, own in self.types.items() if all(own.varies)}
-        candidates = {number: dtype.itemsize for number, dtype in self.description.inputs_of_norms}
-        return choose_saved(self.program, self.given, wanted, sizes, candidates) if wanted else ()
 
-    def _type_of(self, name: str, number: int) -> Type:
-        dtypes: dict[Any, np.dtype] = dict(
-            self.description.inputs_of_norms + self.description.results
-        )
-        node, leading = self.program.nodes[number], self.types["x"].varies[:-1]
-        is_statistic = node.span == Span.ROW and (node.op == "row_max" or name not in dtypes)
-        if is_statistic:
-            return Type(np.dtype(np.float32), (*leading, False))
-        return Type(dtypes[name] if name in dtypes else dtypes[number], (*leading, True))
+def types_of_call(
+    x: Any, gradients: Arrays, results: dict[str, Type]
+) -> tuple[tuple[str, Type], ...]:
+    return (*((name, Type.of(array, x)) for name, array in gradients.items()), *results.items())

@@ -46,8 +46,10 @@ def add_nodes(
     total = round_total(
         combine("add", combine("mul", total, "row_scale", "layer_scale"), "residual")
     )
-    if centered:
-        deviation, variance = apply("sub", total, apply("mean", total)), apply("variance", total)
+    if "mask" in arrays:
+        deviation, variance = _masked_moments(builder, total, arrays["mask"], centered)
+    elif centered:
+        deviation, variance = apply("center", total, apply("mean", total)), apply("variance", total)
     else:
         squares = apply("row_sum", apply("square", total))
         deviation, variance = total, apply("mul", squares, apply("inverse_width"))
@@ -70,3 +72,26 @@ def add_nodes(
         y = combine("add", y, f"{prefix}bias")
         outputs.append(builder.inline(activation, numbered([y]), coarse)["0"])
     return [*outputs, total]
+
+
+def _masked_moments(builder: Builder, x: int, mask: int, centered: bool) -> tuple[int, int]:
+    """x minus its mean, and its variance, as `moments.measure` computes them."""
+    apply, zero, one = builder.apply, builder.constant(0), builder.constant(1)
+
+    def selected(value: int) -> int:
+        return apply("select_n", mask, zero, value)
+
+    count = apply("max", apply("row_sum", selected(one)), one)
+
+    def average(value: int) -> int:
+        return apply("div", apply("row_sum", value), count)
+
+    if not centered:
+        return x, average(apply("square", selected(x)))
+    shifted = apply("sub", x, apply("stop_gradient", average(selected(x))))
+    correction = average(selected(shifted))
+    variance = apply(
+        "sub", average(apply("square", selected(shifted))), apply("square", correction)
+    )
+    is_negative = apply("lt", variance, zero, is_bool=True)
+    return apply("sub", shifted, correction), apply("select_n", is_negative, variance, zero)

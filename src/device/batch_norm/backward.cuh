@@ -13,6 +13,7 @@
 #include "device/batch_norm/fusion.cuh"
 #include "device/batch_norm/relu_mask.cuh"
 #include "device/parts/activation.cuh"
+#include "device/slab/channels.cuh"
 #include "device/slab/vector_place.cuh"
 
 namespace jax_norm::batch_norm {
@@ -29,7 +30,8 @@ class Backward : public Variant {
   using Reducer = Sums;
   static constexpr bool kCountsValues = false;
 
-  float2 partials[Variant::kChannels] = {};
+  static constexpr int kPairs = 1;
+  float2 partials[kPairs][Variant::kChannels] = {};
 
   // The residual and the ReLU mask share a slot in the tile: no activation needs both.
   __device__ Backward(const Args& args, const slab::Plan& plan, const slab::Walk& walk)
@@ -101,16 +103,16 @@ class Backward : public Variant {
     at.fill_pads(g, 0.0f);
 #pragma unroll
     for (int i = 0; i < V; ++i) {
-      float2& sums = partials[Variant::channel_of(i)];
+      float2& sums = partials[0][Variant::channel_of(i)];
       sums = {sums.x + g[i], fmaf(g[i], centered[i], sums.y)};
     }
     if (fusion.frozen) write_frozen(fusion, at, g);
   }
 
   template <class Channels>
-  __device__ void set_totals(const Channels&, float2 totals) {
-    dbias_ = totals.x;
-    dscale_ = totals.y * owned_.inverse_std(args_);
+  __device__ void set_totals(const Channels&, const slab::Partial (&totals)[kPairs]) {
+    dbias_ = totals[0].value.x;
+    dscale_ = totals[0].value.y * owned_.inverse_std(args_);
   }
 
   __device__ void store_totals(int64_t index) const {

@@ -6,6 +6,7 @@
 #include "device/batch_norm/fusion.cuh"
 #include "device/batch_norm/relu_mask.cuh"
 #include "device/parts/activation.cuh"
+#include "device/slab/channels.cuh"
 #include "device/slab/vector_place.cuh"
 
 namespace jax_norm::batch_norm {
@@ -23,8 +24,9 @@ class Forward : public Variant {
 
   static constexpr bool kCountsValues = Variant::kRagged;
 
-  float2 partials[Variant::kChannels] = {};
-  float count = 0;
+  static constexpr int kPairs = 1;
+  float2 partials[kPairs][Variant::kChannels] = {};
+  float counts[1] = {};
 
   __device__ Forward(const Args& args, const slab::Plan& plan, const slab::Walk& walk)
       : args_(args),
@@ -80,21 +82,21 @@ class Forward : public Variant {
     float x[V];
     x_.read(tile, at.offset, x);
     if constexpr (kCountsValues) {
-      float origin = partials[0].x;
-      if (count == 0.0f) origin = at.first_of(x);
+      float origin = partials[0][0].x;
+      if (counts[0] == 0.0f) origin = at.first_of(x);
       at.fill_pads(x, origin);
-      count += at.count();
-      Moments::add_around(origin, partials[0], x, count);
+      counts[0] += at.count();
+      Moments::add_around(origin, partials[0][0], x, counts[0]);
     } else {
-      Moments::add(partials, x, tiles_before);
+      Moments::add(partials[0], x, tiles_before);
     }
   }
 
   template <class Channels>
-  __device__ void set_totals(const Channels& channels, float2 totals) {
-    totals.y *= args_.inverse_count;
+  __device__ void set_totals(const Channels& channels, const slab::Partial (&merged)[kPairs]) {
+    const float2 totals = merged[0].value;
     owned_.mean = totals.x;
-    owned_.var = totals.y;
+    owned_.var = totals.y * args_.inverse_count;
     if (args_.group > 1) {
       const float2 pooled = channels.template fold<Moments>({owned_.mean + pre_bias_, owned_.var});
       owned_.mean = pooled.x - pre_bias_;

@@ -7,6 +7,12 @@
 
 namespace jax_norm::slab {
 
+// One pair of statistics of some of a channel's values.
+struct Partial {
+  float2 value;
+  float count;  // Only if the Op counts its values.
+};
+
 // Each channel of a vector is merged by one warp of the band. These *merging warps* are counted
 // from the band's last, which leaves the block's first warp free to poll the grid's barrier. Each
 // thread in a merging warp's first row is the *owner* of one channel: it reads that channel's
@@ -16,8 +22,8 @@ class Channels {
   using Reducer = typename Op::Reducer;
   static constexpr int V = Op::kChannels;
   static constexpr int kValuesPerPosition = Op::kVectorSize / V;
-  // Pads must not be counted, so in a ragged plane the threads count their own values. Otherwise
-  // every count follows from the plan.
+  // Pads and masked values must not be counted, so there the threads count their own values.
+  // Otherwise every count follows from the plan.
   static constexpr bool kCounts = Op::kCountsValues;
   using PartialMerger = Conditional<kCounts, PairwiseMerger, Merger<Reducer>>;
   // With rows of 8 lanes, 17 lines bring the partials of 68 blocks in one trip to L2.
@@ -26,11 +32,6 @@ class Channels {
       16;  // A group recenters after these. See Merger::recenter.
 
  public:
-  struct Partial {
-    float2 value;
-    float count;  // Only if kCounts.
-  };
-
   __device__ Channels(const Plan& plan, const Walk& walk, char* shared, void* workspace)
       : plan_(plan),
         walk_(walk),
@@ -51,14 +52,16 @@ class Channels {
   }
 
   // Merges all threads' partials. Each owner gets the block's. This overwrites the ring.
-  __device__ Partial merge_block(const Op& op) const {
+  __device__ Partial merge_block(const Op& op, int pair) const {
     auto* by_warp = reinterpret_cast<float2*>(shared_ + plan_.ring_start);
-    if (plan_.pinned < plan_.tiles) __syncthreads();
+    if (pair > 0 || plan_.pinned < plan_.tiles) __syncthreads();
+    auto* counts = reinterpret_cast<float*>(by_warp + blockDim.x * V);
 #pragma unroll
-    for (int i = 0; i < V; ++i)
-      by_warp[(warp() * V + i) * 32 + walk_.merging_thread] = op.partials[i];
-    auto* counts = reinterpret_cast<float*>(by_warp + blockDim.x);
-    if constexpr (kCounts) counts[warp() * 32 + walk_.merging_thread] = op.count;
+    for (int i = 0; i < V; ++i) {
+      const int place = (warp() * V + i) * 32 + walk_.merging_thread;
+      by_warp[place] = op.partials[pair][i];
+      if constexpr (kCounts) counts[place] = op.counts[i];
+    }
     __syncthreads();
     if (!merges()) return {};
 
@@ -81,15 +84,16 @@ class Channels {
     return merge_rows(merger, count(walk_.block_in_slab * rows, rows));
   }
 
-  __device__ void post(int round, Partial partial) const {
+  __device__ void post(int round, int pair, Partial partial) const {
     if (!in_first_row()) return;
-    mailbox(round).post(walk_.block_in_slab, walk_.lane, partial.value);
+    mailbox(round, pair).post(walk_.block_in_slab, walk_.lane, partial.value);
     if (kCounts)
-      mailbox(round, /*for_counts=*/true).post(walk_.block_in_slab, walk_.lane, {partial.count});
+      mailbox(round, pair, /*for_counts=*/true)
+          .post(walk_.block_in_slab, walk_.lane, {partial.count});
   }
 
   // Merges the partials that the slab's blocks have posted. Each owner gets its channel's totals.
-  __device__ float2 merge_blocks(int round) const {
+  __device__ Partial merge_blocks(int round, int pair) const {
     if (!merges()) return {};
     const int rows = plan_.layers * plan_.warp_rows;
     const bool is_idle = walk_.row_in_warp >= plan_.warp_rows;
@@ -101,8 +105,8 @@ class Channels {
     for (int line = 0; line < plan_.lines; line += kLinesAtOnce) {
       merger.recenter();
       float2 partials[kLinesAtOnce], counts[kLinesAtOnce];
-      mailbox(round).collect(line, lines - line, partials);
-      if (kCounts) mailbox(round, /*for_counts=*/true).collect(line, lines - line, counts);
+      mailbox(round, pair).collect(line, lines - line, partials);
+      if (kCounts) mailbox(round, pair, /*for_counts=*/true).collect(line, lines - line, counts);
       if (line == 0) merger = PartialMerger(partials[0]);
 #pragma unroll
       for (int i = 0; i < kLinesAtOnce; ++i) {
@@ -114,18 +118,18 @@ class Channels {
                    kCounts ? counts[i].x : is_block * count(block_in_slab * rows, rows));
       }
     }
-    return merge_rows(merger, count(0, plan_.blocks_per_slab * rows)).value;
+    return merge_rows(merger, count(0, plan_.blocks_per_slab * rows));
   }
 
   // A launch with copies has one round, so the next one's slots are free for their totals.
-  __device__ void post_totals(float2 totals) const {
-    if (walk_.block_in_slab == 0) post(1, {totals});
+  __device__ void post_totals(int pair, Partial totals) const {
+    if (walk_.block_in_slab == 0) post(1, pair, totals);
   }
 
   // Merges the posted totals of a channel's copies. Each owner gets the real channel's.
-  __device__ float2 pool_copies() const {
+  __device__ Partial pool_copies(int pair) const {
     if (V == 1 || !is_owner()) return {};
-    const Mailbox own = mailbox(1);
+    const Mailbox own = mailbox(1, pair);
     int slots[V];
 #pragma unroll
     for (int i = 0; i < V; ++i) {
@@ -135,12 +139,15 @@ class Channels {
       const int slabs_after = slab - plan_.by_slab_channels.quotient(walk_.slab_channel);
       slots[i] = own.first_slot(slabs_after * V + channel % V - role_, channel / V);
     }
-    float2 totals[V];
+    float2 totals[V], counts[V];
     own.collect(slots, plan_.copies, totals);
-    Merger<Reducer> merger(totals[0]);
+    if (kCounts) mailbox(1, pair, /*for_counts=*/true).collect(slots, plan_.copies, counts);
+    PartialMerger merger(totals[0]);
 #pragma unroll
-    for (int i = 0; i < V; ++i) merger.add(totals[i], i < plan_.copies ? plan_.shape.outer : 0);
-    return merger.result();
+    for (int i = 0; i < V; ++i) {
+      merger.add(totals[i], kCounts ? counts[i].x : i < plan_.copies ? plan_.shape.outer : 0);
+    }
+    return {merger.result(), merger.count()};
   }
 
   // Merges the owners' partials over each group, with equal weights. All threads must call it.
@@ -199,9 +206,9 @@ class Channels {
     return plan_.by_real_channels.remainder(walk_.slab_channel + channel_);
   }
 
-  __device__ Mailbox mailbox(int round, bool for_counts = false) const {
+  __device__ Mailbox mailbox(int round, int pair, bool for_counts = false) const {
     const int boxes = plan_.slabs_per_round * bands() * V;
-    return {plan_, workspace_,
+    return {plan_, static_cast<char*>(workspace_) + pair * kWorkspaceBytes,
             (walk_.slab_in_round * bands() + band()) * V + role_ + for_counts * boxes,
             boxes * (1 + kCounts), round};
   }

@@ -5,8 +5,9 @@
 //
 //   Args                  The kernel's argument, which holds the arrays.
 //   Reducer               How partial statistics merge. See parts/reduce.cuh.
-//   partials              The thread's partial for each channel of its vector.
-//   kCountsValues, count  Whether the thread counts the values in its partial, and their number.
+//   kPairs, partials      The statistics come in pairs. For each pair, the thread has a partial for
+//                         each channel of its vector.
+//   kCountsValues, counts Whether the thread counts the values in its partials, and their numbers.
 //   Op(args, plan, walk)  Each thread makes one Op for each slab.
 //
 //   fusion()              A small value that says what is fused. The hooks in the loops receive it.
@@ -42,6 +43,11 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
   const bool applies = plan.mode == Mode::kFused || plan.mode == Mode::kApply;
   const bool merges_across_blocks = plan.cooperative();
 
+  const auto each_pair = [](auto action) __attribute__((always_inline)) {
+#pragma unroll
+    for (int pair = 0; pair < Op::kPairs; ++pair) action(pair);
+  };
+
   // Setting up takes two microseconds, in which DRAM can already work.
   if constexpr (!Op::kRagged) {
     const Walk walk(plan, 0, !Op::kPlanar);
@@ -54,8 +60,10 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
   if (merges_across_blocks) {
     const Walk walk(plan, 0, !Op::kPlanar);
     const Channels<Op> channels(plan, walk, shared, workspace);
-    channels.post(-2, {});
-    channels.post(-1, {});
+    each_pair([&](int pair) {
+      channels.post(-2, pair, {});
+      channels.post(-1, pair, {});
+    });
     all_marked.arrive();
   }
 
@@ -72,12 +80,13 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
     if (plan.mode == Mode::kApply) passes.start_second();
     op.begin(channels);
 
-    float2 totals = {};
+    Partial totals[Op::kPairs] = {};
     if (reduces) {
       passes.finish_first();
-      const auto partial = channels.merge_block(op);
-      if (plan.blocks_per_slab > 1) channels.post(round, partial);
-      totals = partial.value;
+      each_pair([&](int pair) {
+        totals[pair] = channels.merge_block(op, pair);
+        if (plan.blocks_per_slab > 1) channels.post(round, pair, totals[pair]);
+      });
     }
     if (plan.mode == Mode::kFused) {
       if (round + 1 < plan.rounds) prefetch(plan, Walk(plan, round + 1, !Op::kPlanar), op);
@@ -90,12 +99,14 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
     }
     if (plan.blocks_per_slab > 1 && plan.mode != Mode::kApply && plan.mode != Mode::kPool) {
       if (plan.mode == Mode::kReduce) return;
-      totals = channels.merge_blocks(round);
+      each_pair([&](int pair) { totals[pair] = channels.merge_blocks(round, pair); });
     }
     if (!Op::kPlanar && plan.copies > 1 && plan.mode != Mode::kApply) {
-      if (plan.mode != Mode::kPool) channels.post_totals(totals);
+      if (plan.mode != Mode::kPool) {
+        each_pair([&](int pair) { channels.post_totals(pair, totals[pair]); });
+      }
       if (plan.mode == Mode::kReduce || plan.mode == Mode::kMerge) return;
-      totals = channels.pool_copies();
+      each_pair([&](int pair) { totals[pair] = channels.pool_copies(pair); });
     }
 
     if (plan.mode != Mode::kApply) {

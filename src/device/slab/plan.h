@@ -32,6 +32,13 @@ constexpr int kPartialBytes = 8;  // A partial statistic is two floats.
 constexpr int kTables = 2;        // A table passes per-channel values to all threads of a block.
 constexpr int kTableRows = 3;     // The values that a table has for each channel.
 
+// The most blocks in a launch whose blocks post partials. This bounds the workspace.
+constexpr int kMaxBlocks = 256;
+
+// Two sets of mailbox slots for one pair of statistics, which is enough for any plan without bands
+// on any device. See mailbox.cuh.
+constexpr int kWorkspaceBytes = 2 * kMaxBlocks * kMinWarps * 32 * kPartialBytes;
+
 // The tiles in flight, a power of two. A multiprocessor needs about 32 KB in flight to hide DRAM's
 // latency.
 JAX_NORM_HOST_DEVICE constexpr int depth_for(int vector_bytes) {

@@ -28,6 +28,16 @@ class TileInput {
                            policy);
   }
 
+  // For an array that starts inside a vector. That is rare, so this is small rather than fast.
+  __device__ void fetch_unaligned(SharedAddress tile, int64_t offset, int elements) const {
+    const auto* from = reinterpret_cast<const uint8_t*>(array_ + offset);
+#pragma unroll 1
+    for (int byte = 0; byte < kBytes; ++byte) {
+      const uint32_t value = byte < elements * sizeof(T) ? from[byte] : 0;
+      asm volatile("st.shared.u8 [%0], %1;" ::"r"(tile + slot_ + byte), "r"(value) : "memory");
+    }
+  }
+
   __device__ void prefetch_to_l2(int64_t offset) const {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(array_ + offset));
   }

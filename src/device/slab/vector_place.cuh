@@ -34,6 +34,7 @@ struct VectorPlace {
     for (int i = 0; i < V; ++i) values[i] = has(i) ? values[i] : filler;
   }
 
+  __device__ bool has(int i) const { return !kRagged || (first <= i && i < end); }
   __device__ int count() const { return end - first; }
 
   __device__ float first_of(const float (&values)[V]) const {
@@ -60,8 +61,8 @@ struct VectorPlace {
       const uint32_t* words = vector.words + kByte / 4;
       if constexpr (kBytes == 8) *reinterpret_cast<uint2*>(to + kFirst) = {words[0], words[1]};
       if constexpr (kBytes == 4) *reinterpret_cast<uint32_t*>(to + kFirst) = *words;
-      if constexpr (kBytes == 2)
-        *reinterpret_cast<uint16_t*>(to + kFirst) = *words >> kByte % 4 * 8;
+      using Small = Conditional<kBytes == 2, uint16_t, uint8_t>;
+      if constexpr (kBytes < 4) *reinterpret_cast<Small*>(to + kFirst) = *words >> kByte % 4 * 8;
     } else if constexpr (kCount > 1) {
       write_part<kFirst, kCount / 2>(to, vector);
       write_part<kFirst + kCount / 2, kCount / 2>(to, vector);
@@ -69,7 +70,6 @@ struct VectorPlace {
   }
 
   __device__ bool is_whole() const { return !kRagged || (first == 0 && end == V); }
-  __device__ bool has(int i) const { return first <= i && i < end; }
 };
 
 }  // namespace jax_norm::slab

@@ -76,16 +76,14 @@ class Reader {
 
 template <class Args>
 ffi::Error run(Call& call, const Args& args, Mode mode, cudaStream_t stream) {
-  const SlabCall slabs = {
-      .problem = problem_of(args),
-      .margin = call.optional_attribute<int32_t>("margin"),
-      .several_devices = call.flag("several_devices"),
-      .workspace = call.workspace(slab::kWorkspaceBytes),
-      .stream = stream,
-      .kernel_for = [&](const slab::Plan& plan) { return kernel_for(args, plan); },
-      .launch = [&](const slab::Launch& how) { return launch(args, how); }};
+  SlabCall slabs = {.problem = problem_of(args),
+                    .workspace = call.workspace(slab::kWorkspaceBytes),
+                    .stream = stream,
+                    .kernel_for = [&](const slab::Plan& plan) { return kernel_for(args, plan); },
+                    .launch = [&](const slab::Launch& how) { return launch(args, how); }};
   if (ffi::Error error = call.finish(); error.failure()) return error;
-  return run_slabs(slabs, mode);
+  if (const cudaError_t error = slab::kernels().load(slabs.device)) return from_cuda(error);
+  return run_slabs(call, slabs, mode);
 }
 
 template <Mode kMode>

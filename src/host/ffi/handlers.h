@@ -20,7 +20,8 @@ struct Handlers {
 
 Handlers batch_norm_handlers();
 Handlers row_norm_handlers();
-Handlers region_handlers();
+Handlers row_region_handlers();
+Handlers slab_region_handlers();
 
 // Makes a handler of `kBody` for XLA's `initialize` stage, which comes before each run of a
 // program.

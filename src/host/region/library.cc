@@ -67,11 +67,14 @@ ffi::ErrorOr<Loaded> load(Call& call) {
   if (call.error().failure()) return ffi::Unexpected(call.error());
 
   Loaded loaded;
-  Device for_merges;
-  cudaError_t error = row::kernels().load(for_merges);
-  if (!error) error = load_code(std::string(*code), loaded);
-  if (error) return ffi::Unexpected(from_cuda(error));
+  if (const cudaError_t error = load_code(std::string(*code), loaded))
+    return ffi::Unexpected(from_cuda(error));
   return *(entry.loaded = loaded);
+}
+
+ffi::Error load_generated(Call& call) {
+  const ffi::ErrorOr<Loaded> loaded = load(call);
+  return loaded ? ffi::Error::Success() : loaded.error();
 }
 
 }  // namespace jax_norm::region

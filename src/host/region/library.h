@@ -21,4 +21,7 @@ struct Loaded {
 // machine code if that is for this GPU, and otherwise the PTX. Kernels are never unloaded.
 ffi::ErrorOr<Loaded> load(Call& call);
 
+// The same, for XLA's `initialize` stage.
+ffi::Error load_generated(Call& call);
+
 }  // namespace jax_norm::region

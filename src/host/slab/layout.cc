@@ -107,7 +107,7 @@ bool lay_out_shared_memory(Plan& plan, const Problem& problem, const Device& dev
 
   // The threads' partials take the ring's place between the passes.
   const int partials_bytes =
-      plan.threads() * (vector_channels * kPartialBytes + plan.counts_values * 4);
+      plan.threads() * vector_channels * (kPartialBytes + plan.counts_values * 4);
   const int room = device.shared_bytes - plan.pinned_start;
   const bool pins = plan.mode == Mode::kFused;
   const bool pins_all = pins && plan.tiles <= (room - partials_bytes) / plan.tile_bytes;

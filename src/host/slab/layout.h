@@ -11,12 +11,6 @@
 
 namespace jax_norm::slab {
 
-// The most blocks in a launch whose blocks post partials. This bounds the workspace.
-constexpr int kMaxBlocks = 256;
-
-// Two sets of mailbox slots, which is enough for any plan without bands on any device.
-constexpr int kWorkspaceBytes = 2 * kMaxBlocks * kMinWarps * 32 * kPartialBytes;
-
 // Short-lived blocks run a kernel of their own, which is only built for the commonest vectors.
 constexpr bool has_apply_kernel(int vector_bytes, bool ragged) {
   return vector_bytes == 16 && !ragged;
@@ -43,6 +37,7 @@ struct Problem {
   int group = 1;       // The channels in a group.
   int copies = 1;      // `shape` counts the copies as channels.
   bool counts_values = false;  // Each partial comes with its number of values.
+  bool is_generated = false;   // A generated Op has no kernel for short-lived blocks.
   auto operator<=>(const Problem&) const = default;
 };
 

@@ -126,6 +126,7 @@ std::set<int> lane_counts(const Problem& problem) {
 std::optional<Plan> make_short_lived(const Problem& problem, const Device& device,
                                      const Plan& plan) {
   const bool has_kernel =
+      !problem.is_generated &&
       has_apply_kernel(problem.vector_size * problem.element_bytes, plan.ragged);
   if (plan.mode != Mode::kApply || !has_kernel || plan.bands > 1) return std::nullopt;
   Choice choice = {

@@ -47,12 +47,13 @@ Error run_split(const SlabCall& call, const Device& device, Mode mode) {
 
 }  // namespace
 
-Error run_slabs(const SlabCall& call, Mode mode) {
-  Device real;
-  if (const cudaError_t error = slab::kernels().load(real)) return from_cuda(error);
-  const Device device = device_to_plan_for(real);
-  const int margin = call.margin.value_or(
-      call.several_devices ? device.multiprocessors / kMultiprocessorsPerFreeOne : 0);
+Error run_slabs(Call& attributes, const SlabCall& call, Mode mode) {
+  const Device &real = call.device, device = device_to_plan_for(real);
+  // The multiprocessors that a fused launch leaves to other streams. Its blocks may wait for each
+  // other, and then it cannot start until all of them have a place.
+  const int margin = attributes.optional_attribute<int32_t>("margin").value_or(
+      attributes.flag("several_devices") ? device.multiprocessors / kMultiprocessorsPerFreeOne : 0);
+  if (Error error = attributes.error(); error.failure()) return error;
   if (margin < 0 || margin >= device.multiprocessors) {
     return Error::InvalidArgument("jax_norm: JAX_NORM_LAUNCH_MARGIN must be from 0 to " +
                                   std::to_string(device.multiprocessors - 1) +

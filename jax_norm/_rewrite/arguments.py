@@ -1,6 +1,10 @@
-"""Lets a norm's `activation` be any element-wise function: it runs after the norm, under `fuse`."""
+"""The arguments that only generated kernels take, which put a norm's call under `fuse`.
+
+They are a mask, and an `activation` that is any element-wise function.
+"""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -46,7 +50,8 @@ _OTHERS = frozenset(
         "real",
         "reduce_precision",
         "regularized_incomplete_beta",
-        "rem reshard",
+        "rem",
+        "reshard",
         "sharding_constraint",
         "shift_left",
         "shift_right_arithmetic",
@@ -56,14 +61,17 @@ _OTHERS = frozenset(
 )
 
 
-def taking_functions(norm: _Function) -> _Function:
+def with_generated_forms(norm: _Function) -> _Function:
     """Wraps a public norm, whose result is y or starts with y."""
 
     @functools.wraps(norm)
     def public(*args: Any, **kwargs: Any) -> Any:
         function = kwargs.get("activation")
+        if kwargs.get("mask") is not None:
+            kwargs["mask"] = checks.array("mask", kwargs["mask"]).astype(bool)
         if not callable(function):
-            return norm(*args, **kwargs)
+            is_masked = kwargs.get("mask") is not None and kwargs.get("implementation") != "xla"
+            return (_fused if is_masked else operator.call)(lambda: norm(*args, **kwargs))
         x = checks.float_array("x", args[0] if args else kwargs.get("x"))
         dtype = kwargs.get("dtype")
         dtype = x.dtype if dtype is None else checks.float_dtype("dtype", dtype)
@@ -79,10 +87,14 @@ def taking_functions(norm: _Function) -> _Function:
                 return (jax.tree.map(activate, result[0]), *result[1:])
             return activate(result)
 
-        return run() if marker.marking_for.value else fuse(run)()
+        return _fused(run)
 
     public.__module__ = "jax_norm"  # Pickle finds a function by this.
     return cast(_Function, public)
+
+
+def _fused(run: Callable[[], Any]) -> Any:
+    return run() if marker.marking_for.value else fuse(run)()
 
 
 def check(function: Callable[..., Any], y: jax.Array) -> None:

@@ -1,5 +1,5 @@
 // The base of every generated Op for row/kernel.cuh. It has the loads, stores and reductions, so
-// that jax_norm/_codegen/printer.py has to print little more than the arithmetic.
+// that jax_norm/_codegen/row/printer.py has to print little more than the arithmetic.
 //
 // `buffer` is an array's number in the arguments, and `slot` is its place in shared memory.
 #pragma once
@@ -23,13 +23,13 @@ enum class Plans {
 };
 
 template <row::Variant K, int kBuffers, Plans kPlans>
-class Base {
+class RowBase {
  public:
-  using Args = region::Args<kBuffers>;
+  using Args = RowArgs<kBuffers>;
   using Row = row::Row<K>;
   static constexpr row::Variant kVariant = K;
 
-  __device__ Base(const Args& args, const row::Context<K>& context)
+  __device__ RowBase(const Args& args, const row::Context<K>& context)
       : args_(args), context_(context) {}
 
   __device__ static row::Plan view(const row::Plan& given) {

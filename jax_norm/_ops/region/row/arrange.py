@@ -5,7 +5,6 @@ which is small. It does the same for an operand that has one value a row, whose 
 writes for every row.
 """
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,8 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_norm._codegen.spec import spec_of
-from jax_norm._ops.region.options import Options, Type, sum_to
+from jax_norm._codegen.row.spec import spec_of
+from jax_norm._ops.region.options import Type, in_two_runs, sum_to
+from jax_norm._ops.region.row.options import RowOptions
 from jax_norm._primitive.kernel import Arrays, Call, Run
 from jax_norm._region.program import Program, Span
 
@@ -40,7 +40,7 @@ def arrange(run: Run, call: Call, operands: Arrays) -> Arrays | None:
     sums = [own.shape(x.shape) for own in types.values() if _is_shared(own.shape(x.shape), x.shape)]
     shared = [array.shape for array in arrays.values() if _is_shared(array.shape, x.shape)]
     rows = _choose_rows(x.shape, sums, shared)
-    arrays = {name: _in_two_runs(array, x.shape) for name, array in arrays.items()}
+    arrays = {name: in_two_runs(array, x.shape, x.ndim - 1) for name, array in arrays.items()}
     results = _run(run, program, arrays, types, rows)
     return results and {name: sum_to(results[name], types[name], x.shape) for name in types}
 
@@ -62,7 +62,7 @@ def _run(
     results = {n: jax.ShapeDtypeStruct(written[n].shape(shape), written[n].dtype) for n in names}
     if not spec_of(program, operands, results, rows).fits():
         return None
-    options = Options(program, tuple(written.items()), rows=rows)
+    options = RowOptions(program, tuple(written.items()), False, rows)
     return run(TARGET, operands, tuple(names), options)
 
 
@@ -83,16 +83,3 @@ def _choose_rows(x_shape: Shape, sums: Sequence[Shape], shared: Sequence[Shape])
         return longest(sums, range(-1, -len(x_shape) - 1, -1))
     rows = longest(shared, [-1])
     return rows if size(rows) >= _ROWS_FOR_A_TABLE else range(-len(x_shape), -1)
-
-
-def _in_two_runs(array: jax.Array, x_shape: Shape) -> jax.Array:
-    """The kernel can follow an array whose own leading axes form at most two runs."""
-    axes = [axis for axis, size in enumerate(x_shape[:-1]) if size != 1]
-    groups = itertools.groupby(axes, lambda axis: array.shape[axis] != 1)
-    runs = [list(run) for varies, run in groups if varies]
-    if len(runs) <= 2:
-        return array
-    filled = range(runs[0][0], runs[-2][-1])
-    return jnp.broadcast_to(
-        array, [x_shape[i] if i in filled else n for i, n in enumerate(array.shape)]
-    )

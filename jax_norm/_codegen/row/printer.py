@@ -1,6 +1,4 @@
-"""Prints a spec as an Op for the row skeleton. src/device/region/op.cuh has its base class.
-
-Only numbers and the fixed names in this package reach the source.
+"""Prints a spec as an Op for the row skeleton. src/device/region/row_op.cuh has its base class.
 
 Node 7 is the variable v7, or v7_0 and v7_1 in a loop over pairs. If later phases need it, it is
 also stored in the array a7.
@@ -11,22 +9,20 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jax_norm._codegen.schedule import Exchange, Kind, Phase, schedule
-from jax_norm._codegen.spec import ELEMENTS, Role, Spec
-from jax_norm._region.elementwise import TABLE
+from jax_norm._codegen.buffers import Role
+from jax_norm._codegen.expressions import Source, expression, literal, type_of, unrounded
+from jax_norm._codegen.row.schedule import Exchange, Kind, Phase, schedule
+from jax_norm._codegen.row.spec import ELEMENTS, Spec
 from jax_norm._region.program import Span
 
-KERNEL = "jax_norm::row::kernel<jax_norm::region::Op>"
-
-_TYPES = {"float32": "float", "bool": "bool8"}  # The others have NumPy's names.
 _DTYPES = {"float32": "DType::kF32", "bfloat16": "DType::kBF16", "float16": "DType::kF16"}
 
-_TEMPLATE = """#include "device/region/op.cuh"
+_TEMPLATE = """#include "device/region/row_op.cuh"
 
 namespace jax_norm::region {{
 
-struct Op : Base<row::Variant{{{variant}}}, {buffers}, Plans::{plans}> {{
-using Base::Base;
+struct Op : RowBase<row::Variant{{{variant}}}, {buffers}, Plans::{plans}> {{
+using RowBase::RowBase;
 static constexpr int kResidentBlocks = {resident_blocks};
 {members}
 
@@ -56,8 +52,7 @@ __device__ __forceinline__ void finish() const {{
 
 
 @functools.lru_cache(maxsize=1024)
-def source_of(spec: Spec) -> tuple[str, tuple[Kind, ...]]:
-    """The source, and the kinds of its reductions over the row, in order."""
+def source_of(spec: Spec) -> Source:
     phases = schedule(spec.program)
     kinds = tuple(exchange.kind for phase in phases for exchange in phase.exchanges)
     pairing, slots = spec.program.pairing, spec.slots
@@ -84,17 +79,26 @@ def source_of(spec: Spec) -> tuple[str, tuple[Kind, ...]]:
         else [],
     }
     source = _TEMPLATE.format(
-        variant=", ".join(str(value).lower() for value in variant),
+        variant=", ".join(map(literal, variant)),
         buffers=len(spec.buffers),
         resident_blocks=spec.resident_blocks,
         plans="kFlat" if spec.flat else "kOneBlock" if spec.one_block else "kAny",
         **{name: "\n".join(lines) for name, lines in parts.items()},
     )
-    return source, kinds
-
-
-def _type(dtype: np.dtype) -> str:
-    return _TYPES.get(dtype.name, dtype.name)
+    needs = {
+        "vector_size": spec.vector_size,
+        "buffer_units": spec.buffer_units,
+        "shared_sums": spec.shared_sums,
+        "paired_columns": pairing.columns if pairing else 0,
+        # The planner's weights for the built kernels, forward and backward, suit these too.
+        "best_block_threads": 256 if sums else 96,
+        "start_rows": 1,
+        "reductions": np.array(kinds, np.int64),
+        "ragged": spec.ragged,
+        "one_block": spec.one_block,
+        "flat": spec.flat,
+    }
+    return Source(source, "jax_norm::row::kernel<jax_norm::region::Op>", spec.buffers, needs)
 
 
 def _fetch(spec: Spec) -> Iterator[str]:
@@ -103,7 +107,7 @@ def _fetch(spec: Spec) -> Iterator[str]:
     for opening, method in (("if (are_aligned()) {", "elements"), ("} else {", "unaligned")):
         yield opening
         for number, buffer in spec.with_role(Role.INPUT).items():
-            yield f"fetch_{method}<{_type(buffer.dtype)}>(row, {number}, {spec.slots[number]});"
+            yield f"fetch_{method}<{type_of(buffer.dtype)}>(row, {number}, {spec.slots[number]});"
     yield "}"
 
 
@@ -112,7 +116,6 @@ class _Process:
 
     def __init__(self, spec: Spec) -> None:
         self.spec, self.nodes = spec, spec.program.nodes
-        self.numbers = {buffer.name: number for number, buffer in enumerate(spec.buffers)}
         self.results = dict(spec.program.results)
         self.exchanges = 0
         self.kept: frozenset[int] = frozenset()
@@ -183,12 +186,12 @@ class _Process:
         return [statement.format(i=i, v=self._name(number, side)) for side, i in sides]
 
     def _read(self, operand: int) -> str:
-        number = self.numbers[str(self.nodes[operand].param)]
+        number = self.spec.number_of(self.nodes[operand].param)
         buffer, slot = self.spec.buffers[number], self.spec.slots.get(number)
         call = {
-            Role.INPUT: f"read_elements<{_type(buffer.dtype)}>(row, {slot}",
+            Role.INPUT: f"read_elements<{type_of(buffer.dtype)}>(row, {slot}",
             Role.TABLE: f"read_table({slot}",
-            Role.POSITION: f"read_position<{_type(buffer.dtype)}>(row, {number}",
+            Role.POSITION: f"read_position<{type_of(buffer.dtype)}>(row, {number}",
         }[buffer.role]
         return f"Values in{operand}; {call}, in{operand});"
 
@@ -201,21 +204,9 @@ class _Process:
         args = [self._name(arg, side) for arg in node.args]
         match node.op:
             case "operand" if node.span == Span.ROW:
-                return f"read_word(row, {self.spec.slots[self.numbers[str(node.param)]]})"
+                return f"read_word(row, {self.spec.slots[self.spec.number_of(node.param)]})"
             case "operand":
                 return f"in{number}[{element}]"
-            case "constant" if node.param == 1 << 31:
-                return "-0.0f * inverse_width()"  # ptxas turns a select of -0 and 1 into 0 and 1.
-            case "constant":
-                return (
-                    str(node.param).lower() if node.is_bool else f"__uint_as_float({node.param}u)"
-                )
-            case "inverse_width":
-                return "inverse_width()"
-            case "widen":
-                return args[0]
-            case "narrow":
-                return f"rounded<{_type(np.dtype(str(node.param)))}>({args[0]})"
             case "first" | "second":
                 return self._name(node.args[0], int(node.op == "second"))
             case "join" if self.spec.pairs_all:
@@ -226,21 +217,19 @@ class _Process:
                 return f"{args[0]} * inverse{number}"
             case "is_paired":
                 return f"is_paired(row, {element})"
-        row = TABLE[node.op]
-        return ((node.coarse and row.coarse_code) or row.code).format(*args, param=node.param)
+        return expression(node, args)
 
     def _write(self, name: str) -> tuple[list[str], list[str], list[str]]:
         """The lines before, in and after the loop that write a result."""
-        number, value = self.numbers[name], self.results[name]
+        number, value = self.spec.number_of(name), self.results[name]
         buffer, slot = self.spec.buffers[number], self.spec.slots.get(number)
         if buffer.role == Role.WORD_OUTPUT:
             return [], [], [f"write_word(row, {number}, v{value});"]
         if buffer.role == Role.SUM and slot is not None and slot >= self.spec.shared_sums:
             return [], self._each(f"if (row.exists) sum{number}[{{i}}] += {{v}};", value), []
-        node = self.nodes[value]
-        if (node.op, node.param) == ("narrow", buffer.dtype.name) and value not in self.kept:
-            value = node.args[0]  # The store rounds it in the same way, two elements at a time.
-        store = f"write_elements<{_type(buffer.dtype)}>(row, {number}, out{number});"
+        if value not in self.kept:
+            value = unrounded(self.nodes, value, buffer.dtype)
+        store = f"write_elements<{type_of(buffer.dtype)}>(row, {number}, out{number});"
         if buffer.role == Role.SUM:
             store = f"if (row.exists) add_to_sum({number}, {slot}, out{number});"
         return [f"Values out{number};"], self._each(f"out{number}[{{i}}] = {{v}};", value), [store]
@@ -251,7 +240,7 @@ class _Process:
         if exchange.kind == Kind.MOMENTS:
             start, call = f"Values {own};", f"moments(row, {index}, {own})"
             name = self.nodes[args[0]].param if self.nodes[args[0]].op == "operand" else None
-            is_input = name and self.spec.buffers[self.numbers[str(name)]].role == Role.INPUT
+            is_input = name and self.spec.buffers[self.spec.number_of(name)].role == Role.INPUT
             value = "{v}" if is_input else "row.fragment.has({i}) ? {v} : 0.0f"
             step = self._each(f"{own}[{{i}}] = {value};", args[0])
         elif exchange.kind == Kind.MAX:

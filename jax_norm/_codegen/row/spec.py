@@ -1,14 +1,12 @@
 """Everything that a generated kernel's source depends on. Sizes are left to run time."""
 
 import dataclasses
-import enum
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
+from jax_norm._codegen.buffers import LEAST_SHARED_BYTES, MAX_BUFFERS, BaseSpec, Buffer, Role
 from jax_norm._region.from_jaxpr import FLOATS
 from jax_norm._region.program import Program, Span, without_rules
 
@@ -19,8 +17,7 @@ _UNIT_STRIDE = 32 * _UNIT_BYTES
 _EXCHANGE_BYTES = 2560
 _FEWEST_THREADS = 64
 
-_LEAST_SHARED_BYTES = 99 << 10  # What a block can have on every supported chip.
-_MAX_BUFFERS, _MAX_SUMS = 40, 12
+_MAX_SUMS = 12
 
 # Up to this many threads, a row is always best kept in one block.
 _ONE_BLOCK_THREADS = 256
@@ -31,28 +28,8 @@ _SUMS_IN_REGISTERS = 2
 _SHORT = 24  # The nodes of a norm with a few cheap steps around it.
 
 
-class Role(enum.IntEnum):
-    """How a kernel moves an array. src/host/region/handlers.cc has the same numbers."""
-
-    UNUSED = 0  # The first operand gives the shape, and need not be read.
-    INPUT = 1  # It has x's shape.
-    TABLE = 2  # It has x's width, and is the same in all of a block's rows.
-    POSITION = 3  # It has x's width, and is repeated in some other way.
-    WORD = 4  # It has one float32 for each row, or for several rows.
-    OUTPUT = 5  # A result of x's shape.
-    WORD_OUTPUT = 6  # A result with one float32 for each row.
-    SUM = 7  # A result that is summed over the rows.
-
-
-class Buffer(NamedTuple):
-    name: str
-    role: Role
-    dtype: np.dtype
-    every_row: bool  # It is not broadcast along any of x's leading axes.
-
-
 @dataclasses.dataclass(frozen=True)
-class Spec:
+class Spec(BaseSpec):
     """A program, and the way that its arrays move.
 
     Attributes:
@@ -63,17 +40,11 @@ class Spec:
       flat: Whether, in addition, the rows that share their tables are adjacent.
     """
 
-    program: Program
-    buffers: tuple[Buffer, ...]
     vector_size: int
     ragged: bool
     pairs_all: bool
     one_block: bool = False
     flat: bool = False
-
-    def with_role(self, role: Role) -> dict[int, Buffer]:
-        """By their numbers."""
-        return {number: buffer for number, buffer in enumerate(self.buffers) if buffer.role == role}
 
     @functools.cached_property
     def slots(self) -> dict[int, int]:
@@ -114,8 +85,8 @@ class Spec:
         """Whether a block of that many threads, on one row, fits every chip."""
         tables, sums = (len(self.with_role(role)) for role in (Role.TABLE, Role.SUM))
         units = 4 * tables + max(4 * self.shared_sums + 2 * (self.buffer_units + 1), 4 * sums)
-        has_room = _EXCHANGE_BYTES + threads * units * _UNIT_BYTES <= _LEAST_SHARED_BYTES
-        return has_room and len(self.buffers) <= _MAX_BUFFERS and sums <= _MAX_SUMS
+        has_room = _EXCHANGE_BYTES + threads * units * _UNIT_BYTES <= LEAST_SHARED_BYTES
+        return has_room and len(self.buffers) <= MAX_BUFFERS and sums <= _MAX_SUMS
 
 
 def spec_of(

@@ -5,52 +5,20 @@
 #include "host/ffi/handlers.h"
 
 #include <algorithm>
-#include <numeric>
 
-#include "device/region/args.h"
+#include "host/region/buffers.h"
 #include "host/region/library.h"
 #include "host/row/run.h"
 
 namespace jax_norm::region {
 namespace {
 
-using Sizes = ffi::Span<const int64_t>;
-
-// These values appear in exported programs. jax_norm/_codegen/spec.py explains them.
-enum Role { kUnused, kInput, kTable, kPosition, kWord, kOutput, kWordOutput, kSum, kRoles };
-
-constexpr int64_t kMaxRows = 1 << 30;  // RowIndex needs room above a row's index in 31 bits.
-
-int64_t product(Sizes sizes, size_t start, size_t end) {
-  return std::accumulate(sizes.begin() + start, sizes.begin() + end, int64_t{1}, std::multiplies());
-}
-
-// Nothing, if the array does not broadcast to x in a way that RowIndex can follow.
-std::optional<RowIndex> row_index(Sizes own, Sizes x) {
-  int64_t repeat[2] = {1, 1}, period[2] = {1, 1}, rows_behind = 1;
-  int run = 2;
-  for (int axis = x.size() - 2; axis >= 0; rows_behind *= x[axis--]) {
-    if (own[axis] == 1) continue;
-    if (own[axis] != x[axis]) return std::nullopt;
-    if (run == 2 || repeat[run] * period[run] != rows_behind) {
-      if (--run < 0) return std::nullopt;
-      repeat[run] = rows_behind;
-    }
-    period[run] *= own[axis];
-  }
-  return RowIndex{{Divisor::of(repeat[0]), Divisor::of(repeat[1])},
-                  {Divisor::of(period[0]), Divisor::of(period[1])}};
-}
+using Args = RowArgs<kMaxBuffers>;
 
 // Checks the buffers against their roles, and fills in the kernel's arguments and its problem.
-void read_buffers(Call& call, Args<kMaxBuffers>& args, row::Problem& problem) {
-  const std::vector<ffi::AnyBuffer> buffers = call.all_buffers();
-  const Sizes roles = call.attribute<Sizes>("roles"),
-              bytes = call.attribute<Sizes>("element_bytes");
-  const bool has_all = !buffers.empty() && buffers.size() <= kMaxBuffers &&
-                       roles.size() == buffers.size() && bytes.size() == buffers.size();
-  call.require(has_all, "roles", "must have an entry for each buffer");
-  if (!has_all) return;
+void read_buffers(Call& call, Args& args, row::Problem& problem) {
+  const std::vector<Described> buffers = described_buffers(call);
+  if (buffers.empty()) return;
 
   // The axes from `start` to `end` are the rows that share tables and sums.
   const Sizes x = buffers[0].dimensions();
@@ -65,27 +33,26 @@ void read_buffers(Call& call, Args<kMaxBuffers>& args, row::Problem& problem) {
   args.all_rows = shape.all_rows();
 
   for (size_t i = 0; i < buffers.size(); ++i) {
-    const ffi::AnyBuffer& buffer = buffers[i];
+    const Described& buffer = buffers[i];
     const Sizes own = buffer.dimensions();
-    const int64_t role = roles[i];
-    const auto rows = own.size() == x.size() ? row_index(own, x) : std::nullopt;
-    bool fits = rows && 0 <= role && role < kRoles &&
-                buffer.size_bytes() == buffer.element_count() * bytes[i];
+    const int64_t role = buffer.role;
+    const auto rows = row_index(own, x, rank - 1);
+    bool fits = rows && kUnused <= role && role <= kSum;
     if (fits) {
       const int64_t own_rows = product(own, 0, rank - 1);
       fits = own[rank - 1] == (role == kWord || role == kWordOutput ? 1 : shape.width);
       if (role == kInput || role == kOutput || role == kWordOutput)
         fits &= own_rows == args.all_rows;
       if (role == kTable || role == kSum) fits &= product(own, start, end) == 1;
-      if (role == kSum) fits &= own_rows == shape.samples * shape.heads && bytes[i] > 1;
+      if (role == kSum) fits &= own_rows == shape.samples * shape.heads && buffer.element_bytes > 1;
     }
-    const bool is_aligned = reinterpret_cast<uintptr_t>(buffer.untyped_data()) % 16 == 0;
+    const bool is_aligned = buffer.is_aligned();
     if (role == kOutput || role == kSum) fits &= is_aligned;
-    if (!fits) return call.require(false, "buffer " + std::to_string(i), "does not fit its role");
+    if (!fits) return reject_buffer(call, i);
 
     if (role == kInput || role == kPosition) problem.variant.aligned &= is_aligned;
     if (role == kTable) problem.aligned_columns &= is_aligned;
-    problem.row_bytes += role == kInput ? bytes[i] : 0;
+    problem.row_bytes += role == kInput ? buffer.element_bytes : 0;
     problem.tables += role == kTable;
     problem.sums += role == kSum;
     const DType dtype = buffer.element_type() == ffi::BF16  ? DType::kBF16
@@ -103,17 +70,12 @@ void read_needs(Call& call, row::Problem& problem) {
   call.require((vector_size == 4 || vector_size == 8) &&
                    (problem.variant.ragged ? vector_size == 4 : width % vector_size == 0),
                "vector_size", "does not fit the width");
-  const auto count = [&](std::string_view name, int64_t least, int64_t most) {
-    const int32_t value = call.attribute<int32_t>(name);
-    call.require(least <= value && value <= most, name, "is out of range");
-    return value;
-  };
   call.require(problem.sums <= row::kMaxSums, "roles", "has too many sums");
-  problem.buffer_units = count("buffer_units", 0, 1024);
-  problem.shared_sums = count("shared_sums", 0, problem.sums);
-  problem.best_block_threads = count("best_block_threads", 32, row::kMaxThreads);
-  problem.start_rows = count("start_rows", 1, 1024);
-  problem.paired_columns = count("paired_columns", 0, width);
+  problem.buffer_units = bounded(call, "buffer_units", 0, 1024);
+  problem.shared_sums = bounded(call, "shared_sums", 0, problem.sums);
+  problem.best_block_threads = bounded(call, "best_block_threads", 32, row::kMaxThreads);
+  problem.start_rows = bounded(call, "start_rows", 1, 1024);
+  problem.paired_columns = bounded(call, "paired_columns", 0, width);
 }
 
 // The threads that a multiprocessor has registers for. Each of its four quarters has 2^14, and
@@ -123,8 +85,7 @@ int resident_threads(int registers) {
   return std::min(warps_a_quarter * 4 * 32, 2 * row::kMaxThreads);
 }
 
-cudaError_t launch(Kernel kernel, Args<kMaxBuffers> args, Sizes roles, Sizes reductions,
-                   row::Launch how) {
+cudaError_t launch(Kernel kernel, Args args, Sizes roles, Sizes reductions, row::Launch how) {
   row::ColumnMerge merge;
   for (size_t i = 0; i < roles.size(); ++i) {
     if (roles[i] == kSum) how.divert(args.buffers[i].array, merge);
@@ -148,7 +109,7 @@ ffi::Error execute(Call& call, cudaStream_t stream) {
   const ffi::ErrorOr<Loaded> loaded = load(call);
   if (!loaded) return loaded.error();
 
-  Args<kMaxBuffers> args = {};
+  Args args = {};
   RowCall rows = {.problem = {.shape = {1, 1, 1, 1}}, .device = loaded->device};
   read_buffers(call, args, rows.problem);
   read_needs(call, rows.problem);
@@ -170,13 +131,13 @@ ffi::Error execute(Call& call, cudaStream_t stream) {
 }
 
 ffi::Error initialize(Call& call) {
-  const ffi::ErrorOr<Loaded> loaded = load(call);
-  return loaded ? ffi::Error::Success() : loaded.error();
+  const ffi::Error error = load_generated(call);
+  return error.failure() ? error : load_set<row::kernels>(call);  // Those merge rows and columns.
 }
 
 }  // namespace
 }  // namespace jax_norm::region
 
-jax_norm::Handlers jax_norm::region_handlers() {
+jax_norm::Handlers jax_norm::row_region_handlers() {
   return {initializer<region::initialize>, {{"jax_norm_row_region", handler<region::execute>}}};
 }

@@ -1,0 +1,1 @@
+"""Generates Ops for the row skeleton, which runs layer and RMS norm."""

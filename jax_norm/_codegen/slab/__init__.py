@@ -1,0 +1,1 @@
+"""Generates Ops for the slab skeleton, which runs batch, group and instance norm."""

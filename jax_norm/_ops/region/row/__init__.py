@@ -1,0 +1,1 @@
+"""The regions of layer and RMS norm."""

@@ -1,0 +1,54 @@
+"""Pools the statistics of rows, in plain JAX."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jax_norm._ops import moments
+from jax_norm._ops.moments import Moments
+from jax_norm._ops.sync import Sync
+
+
+@dataclasses.dataclass(frozen=True)
+class Pool:
+    """The rows that share statistics: a group's channels, or a channel's samples and devices."""
+
+    group: int
+    across_samples: bool
+    sync: Sync | None
+
+    def size(self, shape: tuple[int, ...]) -> int:
+        return self._local_size(shape) * (self.sync.size if self.sync else 1)
+
+    def moments(self, own: Moments, is_masked: bool) -> Moments:
+        if self.group > 1 or self.across_samples:
+            size = None if is_masked else self._local_size(own.mean.shape)
+            own = merge(own, lambda *arrays: [*map(self._local_sum, arrays)], size)
+        return self.sync.merge(own) if self.sync else own
+
+    def sums(self, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        sums = [*map(self._local_sum, arrays)]
+        return jnp.unstack(self.sync.psum(jnp.stack(sums))) if self.sync else sums
+
+    def _local_size(self, shape: tuple[int, ...]) -> int:
+        return self.group * math.prod(shape[-4:-3] * self.across_samples)
+
+    def _local_sum(self, array: jax.Array) -> jax.Array:
+        if self.across_samples:
+            return array.sum(-4, keepdims=True)
+        groups = array.reshape(*array.shape[:-2], array.shape[-2] // self.group, self.group)
+        return jnp.broadcast_to(groups.sum(-1, keepdims=True), groups.shape).reshape(array.shape)
+
+
+def merge(parts: Moments, add_up: Callable[..., Sequence[jax.Array]], size: int | None) -> Moments:
+    """The moments of a whole. `size` is its number of parts, or None if their counts differ.
+
+    `add_up(*arrays)` gives each array's sum over the parts.
+    """
+    (count,) = [parts.count * size] if size else add_up(parts.count)
+    weight = 1 / size if size else parts.count / jnp.maximum(count, 1)
+    mean, var = moments.pool(parts.mean, parts.var, lambda *xs: add_up(*(weight * x for x in xs)))
+    return Moments(mean, var, count)

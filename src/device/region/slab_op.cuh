@@ -1,0 +1,222 @@
+// The base of every generated Op for slab/kernel.cuh. It has the loads, stores and reductions, so
+// that jax_norm/_codegen/slab/printer.py has to print little more than the arithmetic.
+//
+// `buffer` is an array's number in the arguments. `slot` is the number of bytes that a thread has
+// in a tile for the arrays before it.
+#pragma once
+
+#include "device/parts/bytes.cuh"
+#include "device/parts/elementwise.cuh"
+#include "device/region/args.h"
+#include "device/slab/kernel.cuh"
+#include "device/slab/variant.cuh"
+
+namespace jax_norm::region {
+
+template <class Variant, int kBuffers, class Statistics, int kPairsOfStatistics, bool kCounts>
+class SlabBase : public Variant {
+ public:
+  static constexpr int V = Variant::kVectorSize;
+  static constexpr int kChannels = Variant::kChannels;
+  static constexpr int kPairs = kPairsOfStatistics;
+  static constexpr bool kCountsValues = kCounts;
+  using Args = SlabArgs<kBuffers>;
+  using Reducer = Statistics;
+  using Place = slab::VectorPlace<V, Variant::kRagged>;
+  using Values = float[V];
+  using Totals = slab::Partial[kPairs];
+
+  float2 partials[kPairs][kChannels] = {};
+  float counts[kChannels] = {};
+
+  __device__ SlabBase(const Args& args, const slab::Plan& plan, const slab::Walk& walk)
+      : args_(args), plan_(plan), is_first_block_(walk.block_in_slab == 0) {}
+
+  // The source is already special to one region, so there is nothing to choose at run time.
+  struct Fusion {};
+  __device__ static Fusion fusion() { return {}; }
+  __device__ static bool needs_busy_lanes(Fusion) { return false; }
+
+  template <class Loop>
+  __device__ static void specialize_first(Loop loop) {
+    loop(Fusion{});
+  }
+
+  template <class Loop>
+  __device__ static void specialize_second(Loop loop) {
+    loop(Fusion{});
+  }
+
+  __device__ void store_totals(int64_t index) const {
+    if (plan_.mode == slab::Mode::kFused || !args_.totals) return;
+#pragma unroll
+    for (int pair = 0; pair < kPairs; ++pair) stored(index)[pair] = totals_[pair];
+  }
+
+ protected:
+  // Arrays of x's size.
+
+  template <class T>
+  __device__ void fetch_elements(int buffer, int slot, SharedAddress tile, Place at,
+                                 CachePolicy policy) const {
+    fetch_from<T, V>(buffer, slot, tile, at.offset, at.end, policy);
+  }
+
+  template <class T>
+  __device__ void read_elements(int buffer, int slot, SharedAddress tile, Place at,
+                                Values& values) const {
+    input<T, V>(buffer, slot).read(tile, at.offset, values);
+  }
+
+  template <class T>
+  __device__ void prefetch_elements(int buffer, int64_t offset) const {
+    input<T, V>(buffer, 0).prefetch_to_l2(offset);
+  }
+
+  template <class T>
+  __device__ void write_elements(int buffer, Place at, const Values& values) const {
+    at.template write<T>(data<T>(buffer), values);
+  }
+
+  // Smaller arrays that vary among a channel's positions. One has N = V values for a vector, or
+  // N = 1 if it is the same along the vector.
+
+  template <class T, int N>
+  __device__ void fetch_position(int buffer, int slot, SharedAddress tile, Place at,
+                                 CachePolicy) const {
+    fetch_from<T, N>(buffer, slot, tile, position(buffer, at), at.end > 0 ? N : 0, later_use());
+  }
+
+  template <class T, int N>
+  __device__ void read_position(int buffer, int slot, SharedAddress tile, Place at,
+                                Values& values) const {
+    float own[N];
+    input<T, N>(buffer, slot).read(tile, position(buffer, at), own);
+#pragma unroll
+    for (int i = 0; i < V; ++i) values[i] = own[i % N];
+  }
+
+  // Booleans that forward keeps for backward, with a byte for each vector.
+
+  __device__ void fetch_bits(int buffer, int slot, SharedAddress tile, Place at,
+                             CachePolicy policy) const {
+    input<uint8_t, 1>(buffer, slot).fetch(tile, byte_of(at), policy);
+  }
+
+  __device__ unsigned read_bits(int buffer, int slot, SharedAddress tile, Place at) const {
+    return input<uint8_t, 1>(buffer, slot).read_word(tile, byte_of(at));
+  }
+
+  __device__ void write_bits(int buffer, Place at, unsigned bits) const {
+    data<uint8_t>(buffer)[byte_of(at)] = bits;
+  }
+
+  // Arrays with one value for each channel, which the channel's owner reads and writes.
+
+  template <class T>
+  __device__ float read_word(int buffer, int64_t index) const {
+    return static_cast<float>(data<T>(buffer)[args_.buffers[buffer].rows.of(index)]);
+  }
+
+  template <class T, class Channels>
+  __device__ void write_word(int buffer, const Channels& channels, float value) const {
+    if (channels.is_owner() && is_first_block_) {
+      data<T>(buffer)[channels.index()] = static_cast<T>(value);
+    }
+  }
+
+  // Reductions over a channel's positions.
+
+  // Sum number k is in pair k / 2.
+  __device__ void add_to_sum(int number, Place at, int i, float term) {
+    float2& pair = partials[number / 2][Variant::channel_of(i)];
+    if (at.has(i)) (number % 2 == 0 ? pair.x : pair.y) += term;
+  }
+
+  __device__ float sum(int number) const {
+    return number % 2 == 0 ? totals_[number / 2].value.x : totals_[number / 2].value.y;
+  }
+
+  // Adds the values that are `selected`. The others may be NaN.
+  __device__ void add_to_moments(Values& values, const bool (&selected)[V], int tiles_before) {
+    if constexpr (!kCounts) {
+      Moments::add(partials[0], values, tiles_before);
+    } else {
+      constexpr int kEach = V / kChannels;
+#pragma unroll
+      for (int channel = 0; channel < kChannels; ++channel) {
+        float2& partial = partials[0][channel];
+        float origin = partial.x, own[kEach];
+#pragma unroll
+        for (int i = channel * kEach; i < (channel + 1) * kEach; ++i) {
+          if (selected[i] && counts[channel] == 0.0f) origin = values[i];
+          if (selected[i]) counts[channel] += 1.0f;
+          own[i % kEach] = selected[i] ? values[i] - origin : 0.0f;
+        }
+        Moments::add_around(0.0f, partial, own, counts[channel]);
+        partial.x += origin;
+      }
+    }
+  }
+
+  __device__ float mean() const { return totals_[0].value.x; }
+  __device__ float count() const { return totals_[0].count; }
+
+  __device__ float variance() const {
+    return totals_[0].value.y * (kCounts ? reciprocal(fmaxf(count(), 1.0f)) : inverse_width());
+  }
+
+  __device__ void keep(const Totals& totals) {
+#pragma unroll
+    for (int pair = 0; pair < kPairs; ++pair) totals_[pair] = totals[pair];
+  }
+
+  __device__ void load_totals(int64_t index) {
+    if (plan_.mode != slab::Mode::kApply || !args_.totals) return;
+#pragma unroll
+    for (int pair = 0; pair < kPairs; ++pair) totals_[pair] = stored(index)[pair];
+  }
+
+  __device__ float inverse_width() const { return args_.inverse_width; }
+  __device__ float inverse_pool() const { return args_.inverse_group; }
+
+ private:
+  static_assert(sizeof(slab::Partial) == kTotalsBytes);
+
+  template <class T>
+  __device__ T* data(int buffer) const {
+    return static_cast<T*>(args_.buffers[buffer].array.data);
+  }
+
+  template <class T, int N>
+  __device__ slab::TileInput<T, N> input(int buffer, int slot) const {
+    return {data<T>(buffer), slot};
+  }
+
+  template <class T, int N>
+  __device__ void fetch_from(int buffer, int slot, SharedAddress tile, int64_t offset, int elements,
+                             CachePolicy policy) const {
+    if (N == 1 || args_.aligned) {
+      input<T, N>(buffer, slot).fetch(tile, offset, policy, elements);
+    } else {
+      input<T, N>(buffer, slot).fetch_unaligned(tile, offset, elements);
+    }
+  }
+
+  __device__ int64_t position(int buffer, Place at) const {
+    return args_.buffers[buffer].rows.of(at.offset + at.first);
+  }
+
+  __device__ static uint64_t byte_of(Place at) { return static_cast<uint64_t>(at.offset) / V; }
+
+  __device__ slab::Partial* stored(int64_t index) const {
+    return static_cast<slab::Partial*>(args_.totals) + index * kPairs;
+  }
+
+  const Args& args_;
+  const slab::Plan& plan_;
+  bool is_first_block_;
+  Totals totals_ = {};
+};
+
+}  // namespace jax_norm::region

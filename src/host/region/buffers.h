@@ -1,0 +1,54 @@
+// What the handlers of generated kernels share: the roles of their buffers, and how those
+// broadcast.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "device/region/args.h"
+#include "host/ffi/call.h"
+
+namespace jax_norm::region {
+
+using Sizes = ffi::Span<const int64_t>;
+
+// These values appear in exported programs. jax_norm/_codegen/buffers.py explains them.
+enum Role {
+  kUnused,
+  kInput,
+  kTable,
+  kPosition,
+  kWord,
+  kOutput,
+  kWordOutput,
+  kSum,
+  kRepeated,
+  kBits,
+  kBitsOutput,
+};
+
+constexpr int64_t kMaxRows = 1 << 30;  // RowIndex needs room above a row's index in 31 bits.
+
+struct Described : ffi::AnyBuffer {
+  int64_t role;
+  int64_t element_bytes;
+
+  bool is_aligned() const { return reinterpret_cast<uintptr_t>(untyped_data()) % 16 == 0; }
+};
+
+// The call's buffers, which then have x's rank and the elements that the kernel was compiled for.
+// The first has x's shape. If a check fails there are none.
+std::vector<Described> described_buffers(Call& call);
+
+void reject_buffer(Call& call, size_t number);
+
+// An attribute that must lie in that range.
+int bounded(Call& call, std::string_view name, int64_t least, int64_t most);
+
+int64_t product(Sizes sizes, size_t start, size_t end);
+
+// Nothing, if the first `axes` of the array do not broadcast to x's in a way that RowIndex can
+// follow.
+std::optional<RowIndex> row_index(Sizes own, Sizes x, int axes);
+
+}  // namespace jax_norm::region
