@@ -81,7 +81,7 @@ def measure(
 def in_workers(function: Callable[..., list[Any]], calls: Sequence[Call]) -> list[Any]:
     """Compiling takes far longer than timing. So workers compile, and then take turns."""
     count, context = (
-        min(len(os.sched_getaffinity(0)), 8, len(calls)),
+        min(len(os.sched_getaffinity(0)), 14, len(calls)),
         multiprocessing.get_context("spawn"),
     )
     with (

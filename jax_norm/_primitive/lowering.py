@@ -17,6 +17,11 @@ from jax_norm._primitive import extension, margin, partitioning, upcoming
 from jax_norm._primitive.kernel import Arrays, Call, Kernel, Names, Types, run_reference
 from jax_norm._primitive.partitioning import Bind
 
+# A result up to this size gets no barrier, and the handler diverts it if it has to. Behind a barrier,
+# XLA would copy a parameter's gradient into a scan's stack asynchronously, and its schedule for
+# those copies keeps a fifth more memory alive.
+_SMALL_BYTES = 256 << 10
+
 
 def lower(
     kernel: Kernel,
@@ -125,26 +130,37 @@ def _lower_custom_call(
     types = list(result_types.values())
 
     workspace = kernel.workspace_bytes(native, x.shape, written, call.options)
-    types.append(ShapedArray((workspace,), np.uint8))
+    spare = sum(_aligned(own.size * own.dtype.itemsize) for own in types if _is_small(own))
+    types.append(ShapedArray((_aligned(workspace) + spare,), np.uint8))
     results = jax.ffi.ffi_lowering(kernel.target)(
         ctx.replace(avals_out=types),
         *values,
         operands=" ".join(call.operands),
         results=" ".join([*written, "workspace"]),
+        spare_bytes=np.int64(spare),
         **call.options.attributes(x.shape),
         **generated,
         **(margin.attributes(partitioning.count_devices(ctx)[0]) if kernel.cooperative else {}),
     )
-    return _keep_from_operands(list(results)[: len(call.results)])
+    pairs = zip(results, types[: len(call.results)], strict=False)
+    return [result if _is_small(own) else _keep_from_operands(result) for result, own in pairs]
 
 
-def _keep_from_operands(results: list[Any]) -> list[Any]:
-    """Gives a custom call's results buffers of their own, which no operand overlaps.
+def _aligned(size: int) -> int:
+    return -(-size // 16) * 16
+
+
+def _is_small(result: ShapedArray) -> bool:
+    return result.size * result.dtype.itemsize <= _SMALL_BYTES
+
+
+def _keep_from_operands(result: Any) -> Any:
+    """Gives a custom call's result a buffer of its own, which no operand overlaps.
 
     XLA's dynamic-slice fusion would otherwise have the call write straight into a slice of a larger
     array, while it reads another slice of the same array.
     """
-    return list(stablehlo.OptimizationBarrierOp(results).results)
+    return stablehlo.OptimizationBarrierOp([result]).results[0]
 
 
 def _result_types(kernel: Kernel, operands: Types, results: Names, options: Any) -> Types:

@@ -18,9 +18,9 @@ import jax_norm
 
 def formula(kind, x, scale=None, bias=None, epsilon=1e-5, mask=None, axis=-1, groups=None):
     """For batch, group and instance norm, `axis` is that of the channels."""
-    shape, axis = x.shape, axis % x.ndim
+    shape, axes, axis = x.shape, axis, np.ravel(axis)[-1] % x.ndim
     mask = jnp.broadcast_to(True if mask is None else mask, shape)
-    axes = (axis,) if kind in ("layer", "rms") else (*range(axis), *range(axis + 1, x.ndim))
+    axes = axes if kind in ("layer", "rms") else (*range(axis), *range(axis + 1, x.ndim))
     if kind in ("group", "instance"):
         grouped = (*shape[:axis], groups or shape[axis], -1, *shape[axis + 1 :])
         x, mask = x.reshape(grouped), mask.reshape(grouped)

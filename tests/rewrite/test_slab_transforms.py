@@ -35,7 +35,7 @@ def masked_block(norm, x, r, s, **options):
 
 def modulated_block(norm, x, r, s, **options):
     y, mean, variance = norm("batch", x, s, **options)
-    return jnp.tanh(y * r[:, :1, :1]), x * mean + variance
+    return jnp.tanh(y * r.mean(range(1, r.ndim - 1), keepdims=True)), x * mean + variance
 
 
 @pytest.mark.parametrize("name", WRAPS)
@@ -47,16 +47,15 @@ def modulated_block(norm, x, r, s, **options):
     ],
 )
 def test_around_fuse(path, block, name):
-    x, r = (np.stack([a, a[::-1]]) for a in (X, R)) if name == "vmap twice" else (X, R)
-    if block is modulated_block and "vmap" in name and name != "vmap of the scale":
-        x, r = x[..., None, :], r[..., None, :]
+    shape = {"vmap twice": (2, 2, 4, 2, 3, 16), "vmap of the scale": (4, 24, 16)}.get(name, X.shape)
+    x, r = X.reshape(shape), R.reshape(shape)
     check(block, x, r, S, implementation=path, wrap=WRAPS[name], tolerance=2e-4)
 
 
 @pytest.mark.parametrize("block", [batch_block, group_block])
 def test_vmap_inside_fuse(path, block):
     def function(norm, *arrays):
-        return WRAPS["vmap"](functools.partial(block, norm))(*arrays)
+        return jax.vmap(functools.partial(block, norm), (0, 0, None))(*arrays)
 
     assert "Region(" in str(jax.make_jaxpr(fused(function))(X, R, S))
     check(function, X, R, S, implementation=path, tolerance=1e-4)

@@ -52,9 +52,54 @@ std::optional<ffi::AnyBuffer> Call::find_operand(std::string_view name) {
 std::optional<ffi::AnyBuffer> Call::find_result(std::string_view name) {
   const auto index = claim(result_names_, name, results_.size(), results_seen_);
   if (!index) return std::nullopt;
-  auto buffer = results_.get<ffi::AnyBuffer>(*index);
+  const auto buffer = result_at(*index);
   require(buffer.has_value(), name, "is not an array");
+  return buffer;
+}
+
+std::optional<ffi::AnyBuffer> Call::result_at(size_t index) {
+  if (diverted_.contains(index)) return ffi::AnyBuffer(&diverted_[index]);
+  auto buffer = results_.get<ffi::AnyBuffer>(index);
   return buffer.has_value() ? std::optional(**buffer) : std::nullopt;
+}
+
+void Call::divert_results() {
+  spare_bytes_ = optional_attribute<int64_t>("spare_bytes").value_or(0);
+  const auto workspace = find_result("workspace");
+  if (!workspace || spare_bytes_ <= 0 ||
+      spare_bytes_ > static_cast<int64_t>(workspace->size_bytes()))
+    return;
+  const uintptr_t end = address_of(*workspace) + workspace->size_bytes();
+  uintptr_t next = end - spare_bytes_;
+
+  for (size_t j = 0; j < results_.size(); ++j) {
+    const auto result = result_at(j);
+    if (!result || address_of(*result) == address_of(*workspace)) continue;
+    bool is_misplaced = address_of(*result) % 16 != 0;
+    for (size_t i = 0; i < operands_.size(); ++i) {
+      const auto operand = operands_.get<ffi::AnyBuffer>(i);
+      is_misplaced |= operand.has_value() && overlap(*operand, *result);
+    }
+    if (!is_misplaced || next + result->size_bytes() > end) continue;
+    const auto sizes = result->dimensions();
+    diverted_[j] = {.struct_size = XLA_FFI_Buffer_STRUCT_SIZE,
+                    .dtype = static_cast<XLA_FFI_DataType>(result->element_type()),
+                    .data = reinterpret_cast<void*>(next),
+                    .rank = static_cast<int64_t>(sizes.size()),
+                    .dims = const_cast<int64_t*>(sizes.begin())};
+    next += (result->size_bytes() + 15) / 16 * 16;
+  }
+}
+
+cudaError_t Call::deliver_results(cudaStream_t stream) {
+  for (const auto& [index, from] : diverted_) {
+    const ffi::AnyBuffer to = **results_.get<ffi::AnyBuffer>(index);
+    if (const cudaError_t error = cudaMemcpyAsync(to.untyped_data(), from.data, to.size_bytes(),
+                                                  cudaMemcpyDeviceToDevice, stream)) {
+      return error;
+    }
+  }
+  return cudaSuccess;
 }
 
 void* Call::check(std::string_view name, const std::optional<ffi::AnyBuffer>& buffer, Need need,
@@ -117,7 +162,7 @@ std::vector<ffi::AnyBuffer> Call::all_buffers() {
 
 void* Call::workspace(int64_t bytes) {
   const auto buffer = find_result("workspace");
-  require(buffer && static_cast<int64_t>(buffer->size_bytes()) >= bytes, "workspace",
+  require(buffer && static_cast<int64_t>(buffer->size_bytes()) >= bytes + spare_bytes_, "workspace",
           "is missing or too small");
   require(!buffer || address_of(*buffer) % 16 == 0, "workspace", "must be 16-byte aligned");
   return error_.empty() ? buffer->untyped_data() : nullptr;
@@ -157,15 +202,15 @@ void Call::require(bool condition, std::string_view name, std::string_view compl
   error_.append("jax_norm: ").append(name).append(" ").append(complaint);
 }
 
-// XLA can place a result inside the array that an operand was cut from. Lowering prevents that, but
-// programs that an earlier release exported do not. Only one overlap is harmless: each element of
-// x's size is read before its own place is written.
+// XLA can place a result inside the array that an operand was cut from. Lowering prevents that for
+// any that is too large to divert, but programs that an earlier release exported do not. Only one
+// overlap is harmless: each element of x's size is read before its own place is written.
 void Call::check_overlaps() {
   const size_t elements = elements_of("x");
   for (size_t i = 0; i < operands_.size() && error_.empty(); ++i) {
     const ffi::AnyBuffer operand = *operands_.get<ffi::AnyBuffer>(i);
     for (size_t j = 0; j < results_.size(); ++j) {
-      const ffi::AnyBuffer result = **results_.get<ffi::AnyBuffer>(j);
+      const ffi::AnyBuffer result = *result_at(j);
       const bool is_in_place = address_of(operand) == address_of(result) &&
                                operand.size_bytes() == result.size_bytes() &&
                                operand.element_count() == elements &&

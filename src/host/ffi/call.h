@@ -1,7 +1,10 @@
 // Checked access to one custom call's buffers and attributes.
 #pragma once
 
+#include <cuda_runtime_api.h>
+
 #include <array>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -61,6 +64,11 @@ class Call {
 
   void require(bool condition, std::string_view name, std::string_view complaint);
 
+  // XLA may place a small result inside a larger array, where it is unaligned or lies over an
+  // operand. Such a result is written to the end of the workspace, and then copied to its place.
+  void divert_results();
+  cudaError_t deliver_results(cudaStream_t stream);
+
   // The first failed check, or success.
   ffi::Error error() const;
 
@@ -71,6 +79,7 @@ class Call {
  private:
   std::optional<ffi::AnyBuffer> find_operand(std::string_view name);
   std::optional<ffi::AnyBuffer> find_result(std::string_view name);
+  std::optional<ffi::AnyBuffer> result_at(size_t index);
   void check_overlaps();
   DType dtype_of(std::string_view name, const ffi::AnyBuffer& buffer);
   void* check(std::string_view name, const std::optional<ffi::AnyBuffer>& buffer, Need need,
@@ -82,6 +91,8 @@ class Call {
   std::string error_;
   std::string_view operand_names_, result_names_;
   uint64_t operands_seen_ = 0, results_seen_ = 0;
+  std::map<size_t, XLA_FFI_Buffer> diverted_;  // By the result's index.
+  int64_t spare_bytes_ = 0;                    // The end of the workspace, which is kept for those.
 };
 
 ffi::DataType to_ffi(DType dtype);

@@ -54,7 +54,9 @@ XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {
   const auto run = [](cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                       ffi::Dictionary attributes) {
     Call call(operands, results, attributes);
-    return kBody(call, stream);
+    call.divert_results();
+    const ffi::Error error = kBody(call, stream);
+    return error.failure() ? error : from_cuda(call.deliver_results(stream));
   };
   static const auto* bound = ffi::Ffi::Bind()
                                  .Ctx<ffi::PlatformStream<cudaStream_t>>()

@@ -27,7 +27,9 @@ class Pool:
         if self.group > 1 or self.across_samples:
             size = None if is_masked else self._local_size(own.mean.shape)
             own = merge(own, lambda *arrays: [*map(self._local_sum, arrays)], size)
-        return self.sync.merge(own) if self.sync else own
+        if not self.sync:
+            return own
+        return self.sync.merge(own._replace(count=jnp.broadcast_to(own.count, own.mean.shape)))
 
     def sums(self, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
         sums = [*map(self._local_sum, arrays)]

@@ -41,11 +41,9 @@ def run_split(
     linear_names = {*gradients, *stages.named(linear)}
     shape, width = options.channels_shape(x.shape), options.width(x.shape) * parts
 
-    def call(own: Program, arrays: Arrays, types: dict[str, Type], is_linear: bool) -> Arrays:
-        # JAX can transpose a call only if it has a linear operand, even one that it does not read.
-        names = [*own.operands, *(gradients if is_linear else ())]
-        moving = {name: arrays[name] for name in names if name in linear_names}
-        fixed = {name: arrays[name] for name in (first, *names) if name not in moving}
+    def call(own: Program, arrays: Arrays, types: dict[str, Type]) -> Arrays:
+        moving = {name: arrays[name] for name in own.operands if name in linear_names}
+        fixed = {name: arrays[name] for name in (first, *own.operands) if name not in moving}
         given = {name: Type.of(array, x) for name, array in moving.items()}
         changes = dataclasses.replace(
             options, program=own, types=tuple((given | types).items()), group=1
@@ -58,9 +56,7 @@ def run_split(
         each = Type.having(np.float32, shape, x.shape)
         for is_linear in (True, False):
             if names := [n for n, _ in reductions.results if (n in linear_names) == is_linear]:
-                results |= call(
-                    reductions.only(names), operands, dict.fromkeys(names, each), is_linear
-                )
+                results |= call(reductions.only(names), operands, dict.fromkeys(names, each))
         return merge(reductions, results)
 
     known = stages.statistics(program, operands, reduce, pool, shape, width)
@@ -72,5 +68,5 @@ def run_split(
     if wide:
         rest = program.giving(wide, {number: name for name, number in frontier.items()})
         types = {name: own for name, own in options.types if name in wide}
-        results |= call(rest, operands | values, types, is_linear=True)
+        results |= call(rest, operands | values, types)
     return results

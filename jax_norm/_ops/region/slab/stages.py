@@ -67,7 +67,7 @@ def statistics(
     if nodes[0].op == "pooled_sum":
         return known | dict(zip(pools, pool.sums(values(n.args[0] for n in nodes)), strict=True))
     mean, variance, *count = values(nodes[0].args[:3])
-    own = Moments(mean, variance, count[0] if count else jnp.full_like(mean, width))
+    own = Moments(mean, variance, count[0] if count else jnp.float32(width))
     pooled = dict(zip(POOLS, pool.moments(own, bool(count)), strict=False))
     return known | {number: pooled[node.op] for number, node in zip(pools, nodes, strict=True)}
 
