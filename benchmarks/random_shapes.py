@@ -11,6 +11,7 @@ import numpy as np
 import jax_norm
 
 MOST_ELEMENTS = 2**26
+DTYPES = ("bfloat16", "float16", "float32")
 
 
 class Call(NamedTuple):
@@ -80,6 +81,6 @@ def draw_calls(seed: int) -> Iterator[Call]:
         shape = (size(2**14, least=2),) * mapped + shape
         divisors = [n for n in range(1, min(channels, 64) + 1) if channels % n == 0]
         groups = int(rng.choice(divisors)) if norm == "group" else 0
-        dtype = str(rng.choice(["bfloat16", "float16", "float32"]))
+        dtype = str(rng.choice(DTYPES))
         if math.prod(shape) <= MOST_ELEMENTS:
             yield Call(norm, shape, dtype, axis, groups, mapped, bool(rng.random() < 0.75))

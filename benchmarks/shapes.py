@@ -16,9 +16,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import timing
-from benchmarks.random_shapes import CLIFFS, MOST_ELEMENTS, Call, draw_calls
+from benchmarks.random_shapes import CLIFFS, DTYPES, MOST_ELEMENTS, Call, draw_calls
 
 _AT_ONCE = 5  # The calls whose inputs are in memory together.
+_MOST_SETS = 20  # Of inputs. An x under a megabyte may then start in L2, on both paths.
+_MOST_WORKERS = 14
 
 
 def step_of(function: Callable[..., jax.Array]) -> Callable[..., Any]:
@@ -57,8 +59,15 @@ def workloads(call: Call, steps: Sequence[Any]) -> list[timing.Workload]:
     def draw(_: int) -> Any:
         return *jax.device_put((x, x), may_alias=False), parameters
 
-    sets = timing.count_sets(2 * x.nbytes)
+    sets = min(timing.count_sets(2 * x.nbytes), _MOST_SETS)
     return [timing.Workload(step, draw, sets, jax.block_until_ready) for step in steps]
+
+
+def warm_up() -> None:
+    """Does what takes a worker long the first time, before it has its turn."""
+    for dtype in DTYPES:
+        noise(dtype)
+    timing.record(lambda: jax.device_put(np.zeros(1)).block_until_ready())
 
 
 def measure(
@@ -67,6 +76,7 @@ def measure(
     """For each call: whether it reached a kernel, our time and XLA's. It runs in a worker."""
     try:
         steps = {call: [compiled(call, own) for own in (None, "xla")] for call in calls}
+        warm_up()
     finally:
         all_compiled.wait()
     times: list[float] = []
@@ -81,7 +91,7 @@ def measure(
 def in_workers(function: Callable[..., list[Any]], calls: Sequence[Call]) -> list[Any]:
     """Compiling takes far longer than timing. So workers compile, and then take turns."""
     count, context = (
-        min(len(os.sched_getaffinity(0)), 14, len(calls)),
+        min(len(os.sched_getaffinity(0)), _MOST_WORKERS, len(calls)),
         multiprocessing.get_context("spawn"),
     )
     with (

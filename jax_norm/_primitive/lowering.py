@@ -17,7 +17,7 @@ from jax_norm._primitive import extension, margin, partitioning, upcoming
 from jax_norm._primitive.kernel import Arrays, Call, Kernel, Names, Types, run_reference
 from jax_norm._primitive.partitioning import Bind
 
-# A result up to this size gets no barrier, and the handler diverts it if it has to. Behind a barrier,
+# A result up to this size gets no barrier: the handler diverts it if it has to. Behind a barrier,
 # XLA would copy a parameter's gradient into a scan's stack asynchronously, and its schedule for
 # those copies keeps a fifth more memory alive.
 _SMALL_BYTES = 256 << 10

@@ -30,7 +30,7 @@ def expect(case, inputs):
 @pytest.fixture
 def no_barrier(monkeypatch):
     """The custom calls alone, as the first release exported them."""
-    monkeypatch.setattr(lowering, "_keep_from_operands", lambda values: values)
+    monkeypatch.setattr(lowering, "_keep_from_operands", lambda value: value)
     jax.clear_caches()
     yield
     jax.clear_caches()
@@ -124,6 +124,8 @@ OVERLAPPING = [
     Case((16384, 768), frozen=True),
     GroupCase((64, 256, 768), groups=32),
 ]
+# These have no barrier, so the handler diverts their results.
+SMALL = [RowCase((512, 64)), Case((512, 64), activation="silu"), GroupCase((8, 64, 64), groups=4)]
 
 
 def writing_over(case, name, shift):
@@ -150,7 +152,7 @@ def writing_over(case, name, shift):
 
 @pytest.mark.parametrize("name", ["y", "dx"])
 @pytest.mark.parametrize("later", [False, True])
-@pytest.mark.parametrize("case", OVERLAPPING, ids=str)
+@pytest.mark.parametrize("case", OVERLAPPING + SMALL, ids=str)
 def test_a_result_that_is_written_over_an_operand(case, later, name):
     run, expected = writing_over(case, name, later * case.shape[0])
     results = [run() for _ in range(RUNS_TO_REPLAY_A_GRAPH)]

@@ -18,7 +18,9 @@ def linen_block():
         @nn.compact
         def __call__(self, x):
             return resnet_block(
-                lambda _, x: nn.Conv(8, 3)(x), lambda _, x: nn.BatchNorm(False)(x), x
+                lambda _, x: nn.Conv(8, 3, use_bias=False)(x),
+                lambda _, x: nn.BatchNorm(False)(x),
+                x,
             )
 
     variables, apply = Block().init(jax.random.key(0), X), jax_norm.linen.accelerate(Block().apply)
@@ -29,7 +31,9 @@ def haiku_block():
     @hk.transform_with_state
     def block(x):
         return resnet_block(
-            lambda _, x: hk.Conv2D(8, 3)(x), lambda _, x: hk.BatchNorm(True, True, 0.9)(x, True), x
+            lambda _, x: hk.Conv2D(8, 3, with_bias=False)(x),
+            lambda _, x: hk.BatchNorm(True, True, 0.9)(x, True),
+            x,
         )
 
     variables = block.init(jax.random.key(0), X)

@@ -113,8 +113,9 @@ def test_every_norm_reaches_a_kernel_with_its_relu():
     apply = jax_norm.linen.accelerate(Linen(nn).apply)
     report = jax_norm.explain(apply, Linen(nn).init(jax.random.key(0), X), X, mutable=True)
     assert [row.path for row in report.rows] == ["kernel"] * 5
-    with_bias = ("add", "relu")  # A row norm also takes the dense layer's bias.
-    assert [row.fused for row in report.rows] == [("relu",), *[with_bias] * 2, *[("relu",)] * 2]
+    assert [row.fused for row in report.rows] == [
+        ("add", "relu")
+    ] * 5  # And the dense layer's bias.
 
 
 @pytest.mark.parametrize("lift", ["remat", "scan", "jit", "cached", "subclass", "vmap"])

@@ -120,5 +120,5 @@ def test_explain_changes_no_state(nnx, is_accelerated, way):
         with pytest.raises(Exception, match="trace level"):  # As under jax.jit.
             jax_norm.explain(*call, X)
     else:
-        assert [row.fused for row in jax_norm.explain(*call, X).rows] == [("relu",)]
+        assert [row.fused[0] for row in jax_norm.explain(*call, X).rows] == ["relu"]
     assert all(a is b for a, b in zip(before, jax.tree.leaves(nnx.state(model)), strict=True))

@@ -109,7 +109,9 @@ def test_every_norm_reaches_a_kernel_with_its_relu():
 def test_a_resnet_block():
     class Block(nnx.Module):
         def __init__(self, rngs):
-            self.convs = nnx.List([nnx.Conv(8, 8, (3, 3), rngs=rngs) for _ in range(3)])
+            self.convs = nnx.List(
+                [nnx.Conv(8, 8, (3, 3), use_bias=False, rngs=rngs) for _ in range(3)]
+            )
             self.norms = nnx.List([nnx.BatchNorm(8, rngs=rngs) for _ in range(3)])
 
         def __call__(self, x):

@@ -44,7 +44,6 @@ TRAINING = [
     (dict(mask=np.ones((1, 4, 3, 8))), ValueError, "mask must broadcast"),
     (dict(axis_name="nowhere"), ValueError, "axis_name must name an axis .* 'nowhere'"),
     (dict(axis_index_groups=[[0]]), ValueError, "axis_index_groups needs an axis_name"),
-    (dict(mask=True, implementation="cuda"), ValueError, "'cuda' has no kernel for a mask"),
     (dict(feature_axes=(0, 2), implementation="cuda"), ValueError, "no kernel for feature_axes"),
 ]
 INFERENCE = [
@@ -65,7 +64,6 @@ ROWS_ALONE = [
     (dict(axis=3), ValueError, r"axis must be in \[-3, 3\)"),
     (dict(axis=1, implementation="cuda"), ValueError, "no kernel for an axis that is not among"),
     (dict(mask=np.ones((4, 3))), ValueError, "mask must broadcast"),
-    (dict(mask=True, implementation="cuda"), ValueError, "'cuda' has no kernel for a mask"),
 ]
 ROWS_ADDED = [
     (dict(parallel_x=X[:1]), ValueError, "parallel_x must have the shape of x"),
@@ -108,7 +106,6 @@ GROUPS = [
     (dict(post_scale=X), ValueError, "post_scale must have the shape"),
     (dict(feature_axis=3), ValueError, r"feature_axis must be in \[-3, 3\)"),
     (dict(feature_axis=(1, 2)), TypeError, "feature_axis must be an int"),
-    (dict(mask=True, implementation="cuda"), ValueError, "'cuda' has no kernel for a mask"),
 ]
 
 

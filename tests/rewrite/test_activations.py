@@ -87,8 +87,9 @@ def after_norm(activation):
 
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_functions_are_not_taken_for_a_built_activation(name):
-    """Batch norm leaves them to XLA, and layer norm generates a kernel for those that it can."""
-    assert fused_by(lambda x, s: OTHERS[name](batch(x, s)), X, S) == [""]
+    """They get a generated kernel, or stay with XLA."""
+    program = str(jax.make_jaxpr(fuse(lambda x, s: OTHERS[name](batch(x, s))))(X, S))
+    assert "Region(" in program or "('activation', None)" in program
     assert_same(after_norm(OTHERS[name]), X, S)
 
 

@@ -106,7 +106,14 @@ TAKEN = {
     "silu by hand": (by_hand, ["silu"]),
     "add": (lambda x, r, s: relu(r + batch(x, s)), ["add relu"]),
     "inference": (lambda x, r, s: silu(frozen(x, s) + r), ["add silu"]),
-    "statistics": (with_statistics_between, ["add relu"]),
+    "statistics": (with_statistics_between, ["mul add relu"]),
+    "another use": (shared, ["relu"]),
+    "maximum": (lambda x, r, s: jnp.maximum(batch(x, 0 * s), 0), ["max"]),
+    "other derivative": (lambda x, r, s: straight_through(batch(x, s)), ["straight_through"]),
+    "broadcast after": (lambda x, r, s: batch(x, s) + s, ["add"]),
+    "itself": (lambda x, r, s: (y := batch(x, s)) + y, ["add"]),
+    "add after the activation": (lambda x, r, s: batch(x, s, activation="relu") + r, ["add"]),
+    "mask": (lambda x, r, s: relu(batch(x, s, mask=r > 0)), ["gt relu"]),
     "stream": (stream, ["add"]),
     "rms": (lambda x, r, s: silu(jax_norm.rms_norm(x + r, s)), ["add silu"]),
     "two on one sum": (
@@ -133,15 +140,8 @@ CASTS = {
     "projections": (projections, ["cast"]),
 }
 LEFT = {
-    "another use": (shared, "another use"),
-    "maximum": (lambda x, r, s: jnp.maximum(batch(x, 0 * s), 0), "slope"),
-    "other derivative": (lambda x, r, s: straight_through(batch(x, s)), ""),
-    "broadcast after": (lambda x, r, s: batch(x, s) + s, "broadcasts"),
-    "itself": (lambda x, r, s: (y := batch(x, s)) + y, "another use"),
     "cycle": (needing_its_statistics, "needs its result"),
     "scale from the sum": (lambda x, r, s: layer(t := x + r, t[0, 0]), "needs its result"),
-    "add after the activation": (lambda x, r, s: batch(x, s, activation="relu") + r, ""),
-    "mask": (lambda x, r, s: relu(batch(x, s, mask=r > 0)), "no kernel for a mask"),
 }
 
 

@@ -25,7 +25,7 @@ def batch_block(norm, x, r, s, **options):
 
 
 def group_block(norm, x, r, s):
-    total = x + r + s
+    total = x + (r + s)
     return jax.nn.silu(norm("group", total, s, groups=4)), total
 
 
@@ -125,15 +125,21 @@ def test_synced_equals_the_whole_batch(block, name):
 @pytest.mark.parametrize("block", [batch_block, masked_block, modulated_block])
 def test_synced_on_the_kernels(block):
     expected = both_results(functools.partial(block, formula))(X, R, S)
-    assert_close(check_synced(block, MAPS["vmap"], "cuda"), expected, 1e-4)
+    # With groups the split kernels run. Without, vmap's axis joins the batch.
+    for groups in (None, [[0, 1]]):
+        assert_close(
+            check_synced(block, MAPS["vmap"], "cuda", axis_index_groups=groups), expected, 1e-4
+        )
 
 
-def test_groups_of_devices():
+@pytest.mark.parametrize("name", ["shard_map", "vmap"])
+def test_groups_of_devices(name):
     def halves(x, r, s):
         parts = (batch_block(formula, x[own], r[own], s) for own in (slice(2), slice(2, 4)))
         return [*map(jnp.concatenate, zip(*parts, strict=True))]
 
-    actual = check_synced(batch_block, MAPS["shard_map"], axis_index_groups=[[0, 1], [2, 3]])
+    groups = [[0], [1]] if name == "vmap" else [[0, 1], [2, 3]]
+    actual = check_synced(batch_block, MAPS[name], axis_index_groups=groups)
     assert_close(actual, both_results(halves)(X, R, S), 1e-4)
 
 

@@ -94,8 +94,6 @@ def test_random_cases_reach_the_kernels(seed):
     assert len(custom_calls(step, case.draw())) == 2
 
 
-@pytest.mark.parametrize(
-    "function", [CASE.function("xla"), CASE.function(None, mask=True)], ids=["xla", "mask"]
-)
-def test_the_jax_path_has_no_custom_call(function):
-    assert "custom_call" not in lower_for_cuda(function, CASE.draw())
+@pytest.mark.parametrize("mask", [None, True])
+def test_the_jax_path_has_no_custom_call(mask):
+    assert "custom_call" not in lower_for_cuda(CASE.function("xla", mask=mask), CASE.draw())

@@ -9,10 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_norm._ops import marker
 from jax_norm._ops.batch.mapped_axis import bind_axis
 from jax_norm._ops.broadcasting import fill
-from jax_norm._ops.marker import Op
-from jax_norm._ops.region.call import Region, place
+from jax_norm._ops.marker import Norm, Op
+from jax_norm._ops.region.call import Operand, Region, place
 from jax_norm._ops.region.slab.passes import run_region
 from jax_norm._ops.sync import Sync
 from jax_norm._primitive import sharding
@@ -95,4 +96,34 @@ def _run_collapsed(region: Region, layout: Layout, sync: Sync | None, inputs: Ar
     }
 
 
-OP = Op(_run, "region", over_own_axis=bind_axis, is_generated=True)
+def _share_statistics(
+    norm: Norm, mapped: frozenset[str], axis: Any, arrays: list[jax.Array]
+) -> Any:
+    """Where it can, this treats vmap's axis as one more axis to reduce, and keeps the marker."""
+    region, layout = norm.option("region"), norm.option("layout")
+    if norm.maps or layout.mapped or "x" not in mapped or norm.option("axis_index_groups"):
+        return bind_axis(norm, mapped, axis, arrays)
+
+    def longer(name: str, own: Operand) -> Operand:
+        size = axis.size if name in mapped else 1
+        return Operand((size, *own.view), (size, *own.filled), (size, *own.shape))
+
+    whole = norm.with_options(
+        region=dataclasses.replace(
+            region,
+            operands=tuple((name, longer(name, own)) for name, own in region.operands),
+            results=tuple(
+                r if r.is_moment else r._replace(shape=(axis.size, *r.shape))
+                for r in region.results
+            ),
+        ),
+        layout=dataclasses.replace(
+            layout, channels=range(layout.channels.start + 1, layout.channels.stop + 1)
+        ),
+        axis_name=tuple(name for name in norm.axis_names if name != axis.name),
+    )
+    dims = [None if region.results[index].is_moment else 0 for index in norm.results]
+    return marker.primitive.bind(*arrays, norm=whole), dims
+
+
+OP = Op(_run, "region", over_own_axis=_share_statistics, is_generated=True)
