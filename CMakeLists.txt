@@ -62,9 +62,18 @@ execute_process(
 list(GET jaxlib 0 jaxlib_version)
 list(GET jaxlib 1 jaxlib_directory)
 
-nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
+# The kernels take most of the time, and do not depend on Python. So builds for several versions of
+# Python can share them.
+add_library(kernels OBJECT
   src/host/batch_norm/backward.cu
   src/host/batch_norm/forward.cu
+  src/host/row/merge.cu
+  src/host/row_norm/backward.cu
+  src/host/row_norm/forward.cu)
+target_include_directories(kernels PRIVATE src)
+set_target_properties(kernels PROPERTIES POSITION_INDEPENDENT_CODE ON)
+
+nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   src/host/batch_norm/handlers.cc
   src/host/batch_norm/problem.cc
   src/host/bind_planners.cc
@@ -77,23 +86,21 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   src/host/region/row_handler.cc
   src/host/region/slab_handler.cc
   src/host/row/layout.cc
-  src/host/row/merge.cu
   src/host/row/planner.cc
   src/host/row/run.cc
-  src/host/row_norm/backward.cu
-  src/host/row_norm/forward.cu
   src/host/row_norm/handlers.cc
   src/host/row_norm/problem.cc
   src/host/slab/layout.cc
   src/host/slab/planner.cc
   src/host/slab/run.cc
   src/host/slab/vectorization.cc)
+target_link_libraries(_native PRIVATE kernels)
 target_include_directories(_native PRIVATE src)
 target_include_directories(_native SYSTEM PRIVATE
   "${jaxlib_directory}/include" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_definitions(_native PRIVATE
   JAX_NORM_JAXLIB_VERSION="${jaxlib_version}" JAX_NORM_ARCHITECTURES="${architecture_text}")
-target_compile_options(_native PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall>)
+target_compile_options(_native PRIVATE -Wall)
 # At its default level, ptxas hoists these kernels' loads until it has to spill.
 set_source_files_properties(src/host/row_norm/backward.cu src/host/row_norm/forward.cu
   PROPERTIES COMPILE_OPTIONS -Xptxas=--register-usage-level=2)

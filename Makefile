@@ -10,7 +10,7 @@ BIN := $(VENV)/bin
 SOURCES := $(shell find src -type f)
 CUDA_JAX := $(if $(GPU),"jax[cuda13]")
 
-.PHONY: test test-compiled test-models test-gpu sanitize demo benchmark lint format install clean FORCE
+.PHONY: test test-compiled test-models test-gpu sanitize demo benchmark wheel lint format install clean FORCE
 
 test: install
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadgroup $(TESTS)
@@ -42,9 +42,13 @@ benchmark: install
 	$(BIN)/python -m benchmarks.norms
 	$(BIN)/python -m benchmarks.neighbours
 	$(BIN)/python -m benchmarks.sweep
+	$(BIN)/python -m benchmarks.shapes --seeds 0 1
 	$(BIN)/python -m benchmarks.models
 	$(BIN)/python -m benchmarks.zoo
 	$(BIN)/python -m benchmarks.rewriting
+
+wheel:
+	build_support/wheels.sh
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """Says what is installed, whether the kernels load and why not, and checks each norm once."""
 
 import argparse
+import functools
 import importlib.metadata
 import platform
 import sys
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_norm
+from jax_norm._codegen import compiler
 from jax_norm._primitive import extension
 
 _SHAPE = (4, 512, 64)
@@ -25,6 +27,7 @@ _NORMS: dict[str, tuple[Callable[..., Any], tuple[int, ...]]] = {
     "layer": (jax_norm.layer_norm, (2, 3)),
     "rms": (jax_norm.rms_norm, (2, 3)),
 }
+_GENERATED = ("group", "layer")  # One for each of the two kinds of kernel.
 
 
 def _version(package: str) -> str:
@@ -46,7 +49,16 @@ def _describe_kernels(on_nvidia: bool) -> tuple[str, bool]:
     return f'{built}, but unused: JAX has no NVIDIA GPU. For one, install "jax[cuda13]".', False
 
 
-def _error(name: str, implementation: str | None) -> float:
+def _describe_generator() -> tuple[str, bool]:
+    """And whether it works."""
+    try:
+        compiler.require()
+    except extension.Unavailable as error:
+        return str(error), False
+    return "loaded, to generate kernels", True
+
+
+def _error(name: str, implementation: str | None, activation: Any = None) -> float:
     """Of the output and of every gradient, against the formula."""
     norm, axes = _NORMS[name]
 
@@ -54,17 +66,19 @@ def _error(name: str, implementation: str | None) -> float:
         x = x.reshape(*_SHAPE[:2], 8, -1)
         x -= 0 if name == "rms" else x.mean(axes, keepdims=True)
         x /= jnp.sqrt(jnp.square(x).mean(axes, keepdims=True) + 1e-5)
-        return x.reshape(_SHAPE) * scale + bias
+        y = x.reshape(_SHAPE) * scale + bias
+        return activation(y) if activation else y
 
     def both(function: Callable[..., Any], given: jax.Array, *inputs: jax.Array) -> Any:
         y, pull_back = jax.vjp(function, *inputs)
         return y, *pull_back(given)
 
+    options = {"implementation": implementation, "activation": activation}
     rng = np.random.default_rng(0)
     arrays = [rng.normal(1, 2, s).astype(np.float32) for s in (_SHAPE, _SHAPE, 64, 64)]
     actual, expected = (
         jax.device_get(jax.jit(both, static_argnums=0)(function, *arrays))
-        for function in (lambda *inputs: norm(*inputs, implementation=implementation), formula)
+        for function in (functools.partial(norm, **options), formula)
     )
     errors = [abs(a - e).max() / abs(e).max() for a, e in zip(actual, expected, strict=True)]
     return float(np.max(errors))
@@ -79,13 +93,17 @@ def main() -> int:
     print(f"Device:   {len(devices)} x {devices[0].device_kind}")
     kernels, use_kernels = _describe_kernels(on_nvidia)
     print(f"Kernels:  {kernels}")
+    generator, generates = _describe_generator()
+    print(f"NVRTC:    {generator}")
 
     print(f"Check of the {'kernels' if use_kernels else 'JAX path'}, forward and backward:")
+    checks: dict[str, tuple[str, Any]] = {name: (name, None) for name in _NORMS}
+    checks |= {f"{name}, generated": (name, jnp.tanh) for name in _GENERATED if generates}
     passed = []
-    for name in _NORMS:
-        error = _error(name, "cuda" if use_kernels else "xla" if on_nvidia else None)
+    for title, (name, activation) in checks.items():
+        error = _error(name, "cuda" if use_kernels else "xla" if on_nvidia else None, activation)
         passed.append(error <= _TOLERANCE)
-        print(f"  {name:9}{'ok' if passed[-1] else 'FAILED'} (error {error:.0e})")
+        print(f"  {title:18}{'ok' if passed[-1] else 'FAILED'} (error {error:.0e})")
     return 0 if all(passed) and use_kernels == on_nvidia else 1
 
 

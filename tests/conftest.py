@@ -24,9 +24,12 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_traceback_in_locations_limit", 0)  # They make lowering slower.
 pytest.register_assert_rewrite("oracles", "support")
 
+from support import devices  # noqa: E402
+
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+    parser.addoption("--plan-for", choices=devices.DEVICES, help="plan launches as for that GPU")
 
 
 def pytest_sessionstart(session):
@@ -37,6 +40,7 @@ def pytest_sessionstart(session):
 
 
 def pytest_runtest_setup(item):
+    devices.plan_for(item.config.getoption("--plan-for"))
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         stop = pytest.fail if item.config.getoption("--require-gpu") else pytest.skip
         stop("needs an NVIDIA GPU")

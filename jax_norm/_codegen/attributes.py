@@ -36,6 +36,7 @@ def start(source: Source, for_export: bool) -> Callable[[], dict[str, Any]]:
         return {
             **code,
             **{name: np.int32(need) if type(need) is int else need for name, need in needs.items()},
+            "symbol": source.symbol,
             "digest": hashlib.sha256(b"".join(code.values())).hexdigest(),
             "roles": np.array([buffer.role for buffer in source.buffers], np.int64),
             "element_bytes": np.array([own.dtype.itemsize for own in source.buffers], np.int64),

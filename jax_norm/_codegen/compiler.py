@@ -99,8 +99,14 @@ def _toolchain() -> str | extension.Unavailable:
         for builtins in folder.glob("libnvrtc-builtins.so.{}.{}".format(*version)):
             ctypes.CDLL(str(builtins))
     except (ImportError, RuntimeError, OSError) as error:
-        remedy = "Install jax_norm with its `cuda13` extra, or `pip install cuda-core[cu13]`"
+        remedy = "Install jax_norm with its `cuda13` or `cuda12` extra, whichever your jax has"
         return unavailable(f"NVRTC did not load ({str(error).partition(chr(10))[0]})", remedy)
+    # Machine code loads on every driver of its compiler's major release, and on later ones.
+    if 0 < (driver := native.driver_version()) < 1000 * version[0]:
+        reason = (
+            f"NVRTC is of CUDA {version[0]}, and the driver of {extension.cuda_release(driver)}"
+        )
+        return unavailable(reason, "Update the driver, or install the `cuda12` extra instead")
     digest = hashlib.sha256(repr(version).encode())
     for header in sorted(_headers().rglob("*.*h")):
         digest.update(header.read_bytes())

@@ -17,11 +17,13 @@ class Source(NamedTuple):
 
     Attributes:
       kernel: The instance of a skeleton that runs it.
+      symbol: That function's name in the compiled code.
       needs: The attributes that tell its handler what it was compiled for.
     """
 
     code: str
     kernel: str
+    symbol: str
     buffers: tuple[Buffer, ...]
     needs: Mapping[str, Any]
 

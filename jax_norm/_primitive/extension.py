@@ -13,6 +13,10 @@ import jax
 import jaxlib.version
 
 _REINSTALL = "reinstall jax_norm (pip install --force-reinstall --no-deps --no-cache-dir <source>)"
+
+# The chips of Jetson and DRIVE, which run only machine code that was built for that very chip.
+_TEGRA = (87, 101, 110)
+
 _not_yet_warned = threading.Lock()
 
 
@@ -63,11 +67,32 @@ def register() -> ModuleType | str:
             f"they were built with jaxlib {native.JAXLIB_VERSION}, and {jaxlib.version.__version__}"
             f" is installed. Upgrade jax, or {_REINSTALL}"
         )
-    for target, handler in native.handlers().items():
+    handlers = native.handlers()
+    if refusal := _refusal(next(iter(handlers.values()))):
+        return (
+            f"jaxlib {jaxlib.version.__version__} refuses them ({refusal}). Upgrade jax_norm, or "
+            f"go back to a jax release that is at most a year newer than {native.JAXLIB_VERSION}"
+        )
+    for target, handler in handlers.items():
         jax.ffi.register_ffi_target(target, handler, platform="CUDA")
         # Programs that version 0.1.0 exported for several devices rely on this.
         jax.ffi.register_ffi_target_as_batch_partitionable(target)
     return native
+
+
+def _refusal(handler: Any) -> str | None:
+    """XLA takes handlers that are up to a year old, and may refuse older ones.
+
+    `jax.ffi` only tries when a backend starts, and a refusal would then stop that backend. So this
+    first registers one directly, under a name that no program uses.
+    """
+    try:
+        importlib.import_module("jaxlib._jax").register_custom_call_target(
+            "jax_norm_version_check", handler, "cpu", 1
+        )
+    except Exception as error:
+        return str(error)
+    return None
 
 
 def _release(version: str) -> list[int]:
@@ -85,6 +110,11 @@ def local_capabilities() -> set[int]:
     return {int(gpu.compute_capability.replace(".", "")) for gpu in local_gpus()}
 
 
+def cuda_release(version: int) -> str:
+    """CUDA writes 12.9 as 12090."""
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
 def _device_problem(native: ModuleType) -> str | None:
     built = [int(architecture) for architecture in native.ARCHITECTURES.split()]
     capabilities = local_capabilities()
@@ -92,10 +122,19 @@ def _device_problem(native: ModuleType) -> str | None:
         if chip < 80:
             return f"they need compute capability 8.0 or later, and this GPU has {chip / 10}"
         # Machine code runs on later chips of its generation, and the newest's PTX on all later.
-        if chip < max(built) and not any(chip // 10 * 10 <= arch <= chip for arch in built):
+        oldest = chip if chip in _TEGRA else chip // 10 * 10
+        if any(oldest <= architecture <= chip for architecture in built):
+            continue
+        rebuild = f"set JAX_NORM_CUDA_ARCHITECTURES={chip} and {_REINSTALL}"
+        mismatch = (
+            f"they were built for architectures {native.ARCHITECTURES}, and this GPU is {chip}"
+        )
+        if chip < max(built):
+            return f"{mismatch}. To mend that, {rebuild}"
+        if native.driver_version() < native.CUDA_VERSION:
             return (
-                f"they were built for architectures {native.ARCHITECTURES}, and this GPU is {chip}."
-                f" Set JAX_NORM_CUDA_ARCHITECTURES={chip} and {_REINSTALL}"
+                f"{mismatch}, whose driver cannot compile the PTX of CUDA "
+                f"{cuda_release(native.CUDA_VERSION)}. Update the NVIDIA driver, or {rebuild}"
             )
     if capabilities and (error := native.runtime_error()):
         return (

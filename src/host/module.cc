@@ -49,6 +49,8 @@ NB_MODULE(_native, module) {
   module.attr("REGION_ABI") = jax_norm::region::kAbiVersion;
   module.attr("CAN_LOAD_KERNELS") = jax_norm::region::kCanLoad;
   module.def("handlers", &jax_norm::handlers);
+  module.attr("CUDA_VERSION") = CUDART_VERSION;
+  module.def("driver_version", &jax_norm::driver_version);
   module.def("runtime_error", &jax_norm::runtime_error);
   module.def("slab_region_workspace_bytes", &jax_norm::region::slab_workspace_bytes);
   module.attr("SLAB_WORKSPACE_BYTES") = jax_norm::slab::kWorkspaceBytes;

@@ -51,6 +51,10 @@ def test_the_benchmarks_regions(name, compiled, tmp_path):
     assert not left_to_xla(text, math.prod(region.shape) // 2)
     for future in compiled.values():
         (tmp_path / "kernel.cubin").write_bytes(future.result())
+        assert any(
+            f".text.{name}\0".encode() in future.result()
+            for name in re.findall(r'symbol = "(\w+)"', text)
+        )
         usage = cuobjdump("--dump-resource-usage", file=tmp_path / "kernel.cubin")
         assert re.findall(r"STACK:(\d+)", usage) == ["0"]
         code = cuobjdump("--dump-sass", file=tmp_path / "kernel.cubin")

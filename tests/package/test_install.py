@@ -65,7 +65,7 @@ def run_doctor(*flags, **environment):
     command = [sys.executable, "-P", *flags, "-m", "jax_norm"]
     result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count(" ok (") == 5
+    assert result.stdout.count(" ok (") == (7 if "to generate kernels" in result.stdout else 5)
     return result.stdout
 
 
@@ -76,7 +76,8 @@ def test_the_self_check_on_the_cpu():
 
 @pytest.mark.gpu
 def test_the_self_check_on_the_gpu():
-    assert "Check of the kernels" in run_doctor()
+    output = run_doctor()
+    assert "Check of the kernels" in output and "layer, generated" in output
 
 
 @pytest.mark.parametrize("factor", [1.01, float("nan")])
@@ -85,5 +86,6 @@ def test_the_self_check_can_fail(monkeypatch, capsys, factor):
         return factor * jax_norm.layer_norm(*arrays, **options)
 
     monkeypatch.setattr(doctor, "_NORMS", {"layer": (wrong, (2, 3))})
+    monkeypatch.setattr(doctor, "_GENERATED", ())
     monkeypatch.setattr(sys, "argv", ["jax_norm"])
     assert doctor.main() == 1 and "FAILED" in capsys.readouterr().out

@@ -1,5 +1,6 @@
 """Where the kernels cannot run, a GPU user hears why, once, and the program still works."""
 
+import ctypes
 import sys
 import threading
 import warnings
@@ -24,6 +25,7 @@ def as_at_start(monkeypatch):
     monkeypatch.setattr(extension, "_not_yet_warned", threading.Lock())
     monkeypatch.setattr(jax.ffi, "register_ffi_target", lambda *args, **kwargs: None)
     monkeypatch.setattr(_native, "runtime_error", lambda: None)
+    monkeypatch.setattr(_native, "driver_version", lambda: _native.CUDA_VERSION)
     forget()
     yield
     forget()
@@ -50,6 +52,29 @@ def other_architecture(monkeypatch):
     return "JAX_NORM_CUDA_ARCHITECTURES=90"
 
 
+def jetson(monkeypatch):
+    gpu(monkeypatch, 87, "80 90")
+    return "JAX_NORM_CUDA_ARCHITECTURES=87"
+
+
+def only_ptx_under_an_older_driver(monkeypatch):
+    gpu(monkeypatch, 100, "80 90")
+    monkeypatch.setattr(_native, "CUDA_VERSION", 12090)
+    monkeypatch.setattr(_native, "driver_version", lambda: 12080)
+    return "cannot compile the PTX of CUDA 12.9. Update the NVIDIA driver"
+
+
+# It leaves its version at 0.0, which every jaxlib finds too old.
+OUTDATED_HANDLER = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(lambda frame: None)
+
+
+def refused_by_jaxlib(monkeypatch):
+    handlers = {"jax_norm_batch_forward": {"execute": jax.ffi.pycapsule(OUTDATED_HANDLER)}}
+    monkeypatch.setattr(_native, "handlers", lambda: handlers)
+    monkeypatch.setattr(jax.ffi, "register_ffi_target", lambda *a, **k: pytest.fail("registered"))
+    return "refuses them.*API version.*Upgrade jax_norm"
+
+
 def old_chip(monkeypatch):
     gpu(monkeypatch, 75, "80 90")
     return "8.0 or later, and this GPU has 7.5"
@@ -62,7 +87,17 @@ def old_driver(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "fault", [missing, newer_headers, other_architecture, old_chip, old_driver]
+    "fault",
+    [
+        missing,
+        newer_headers,
+        refused_by_jaxlib,
+        other_architecture,
+        jetson,
+        only_ptx_under_an_older_driver,
+        old_chip,
+        old_driver,
+    ],
 )
 def test_warns_once_and_falls_back(monkeypatch, fault):
     message = fault(monkeypatch)
@@ -74,7 +109,10 @@ def test_warns_once_and_falls_back(monkeypatch, fault):
         lower_for_cuda(CASE.function("cuda"), CASE.draw())
 
 
-@pytest.mark.parametrize(("chip", "built"), [(86, "80 90 100"), (120, "80 90 100"), (100, "90")])
+@pytest.mark.parametrize(
+    ("chip", "built"),
+    [(86, "80 90 100"), (120, "80 90 100"), (100, "90"), (87, "80"), (87, "87 90")],
+)
 def test_later_chips_use_the_kernels(monkeypatch, chip, built):
     gpu(monkeypatch, chip, built)
     assert "jax_norm_batch_forward" in lower_for_cuda(CASE.function(None), CASE.draw())

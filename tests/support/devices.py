@@ -10,6 +10,8 @@ from jax_norm import _native
 DEVICES = {  # Multiprocessors, shared memory a block, L2, clusters.
     "A100": (108, 163 << 10, 40 << 20, False),
     "A10": (72, 99 << 10, 6 << 20, False),
+    "L4": (58, 99 << 10, 48 << 20, False),
+    "RTX5070": (48, 99 << 10, 48 << 20, True),
     "H100": (132, 227 << 10, 50 << 20, True),
     "B200": (148, 227 << 10, 126 << 20, True),
     "slice": (14, 163 << 10, 5 << 20, False),
@@ -33,6 +35,16 @@ GRAPHS = {
 RUNS_TO_REPLAY_A_GRAPH = 6  # XLA records a graph only on the third run.
 
 
+_usual = None  # What the planners see outside `pretending`.
+
+
+def plan_for(name):
+    """A10 stands for sm_86, L4 for sm_89 and RTX5070 for sm_120. None is the real GPU."""
+    global _usual
+    _usual = name and _native.Device(*DEVICES[name])
+    _native.pretend_device(_usual)
+
+
 def small_device(multiprocessors, shared_kib, has_clusters=False, has_cooperative_launch=True):
     l2_bytes = 2 * multiprocessors * shared_kib * 1024
     return _native.Device(
@@ -48,7 +60,7 @@ def pretending(*properties):
     try:
         yield device
     finally:
-        _native.pretend_device(None)
+        _native.pretend_device(_usual)
 
 
 def compiled_step(function, inputs, given, compiler_options=None):

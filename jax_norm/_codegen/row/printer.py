@@ -15,6 +15,9 @@ from jax_norm._codegen.row.schedule import Exchange, Kind, Phase, schedule
 from jax_norm._codegen.row.spec import ELEMENTS, Spec
 from jax_norm._region.program import Span
 
+_KERNEL = "jax_norm::row::kernel<jax_norm::region::Op>"
+_SYMBOL = "_ZN8jax_norm3row6kernelINS_6region2OpEEEvNT_4ArgsENS0_4PlanE"
+
 _DTYPES = {"float32": "DType::kF32", "bfloat16": "DType::kBF16", "float16": "DType::kF16"}
 
 _TEMPLATE = """#include "device/region/row_op.cuh"
@@ -98,7 +101,7 @@ def source_of(spec: Spec) -> Source:
         "one_block": spec.one_block,
         "flat": spec.flat,
     }
-    return Source(source, "jax_norm::row::kernel<jax_norm::region::Op>", spec.buffers, needs)
+    return Source(source, _KERNEL, _SYMBOL, spec.buffers, needs)
 
 
 def _fetch(spec: Spec) -> Iterator[str]:

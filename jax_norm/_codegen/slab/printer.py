@@ -12,6 +12,9 @@ from jax_norm._codegen.expressions import Source, expression, literal, type_of, 
 from jax_norm._codegen.slab.spec import STREAMED, Spec
 from jax_norm._region.program import POOLS, Span
 
+_KERNEL = "jax_norm::slab::kernel<jax_norm::region::Op>"
+_SYMBOL = "_ZN8jax_norm4slab6kernelINS_6region2OpEEEvNT_4ArgsENS0_4PlanEPv"
+
 _TABLE_ROWS = 3  # As in src/device/slab/plan.h.
 
 _TEMPLATE = """#include "device/region/slab_op.cuh"
@@ -110,7 +113,7 @@ def source_of(spec: Spec) -> Source:
     )
     needs = {name: getattr(spec, name) for name in names}
     needs |= {"kept_bytes": spec.slots(late=False)[1], "late_bytes": spec.slots(late=True)[1]}
-    return Source(code, "jax_norm::slab::kernel<jax_norm::region::Op>", spec.buffers, needs)
+    return Source(code, _KERNEL, _SYMBOL, spec.buffers, needs)
 
 
 class _Op:

@@ -25,6 +25,12 @@ void pretend_device(std::optional<Device> device) {
   pretence = device;
 }
 
+int driver_version() {
+  int version = 0;
+  cudaDriverGetVersion(&version);
+  return version;
+}
+
 std::optional<std::string> runtime_error() {
   int count = 0;
   const cudaError_t error = cudaGetDeviceCount(&count);

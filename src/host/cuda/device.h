@@ -25,6 +25,9 @@ Device device_to_plan_for(const Device& real);
 // Lets tests reach the plans of large arrays, and of other GPUs, with small arrays.
 void pretend_device(std::optional<Device> device);
 
+// The newest CUDA release that the driver supports, such as 12090 for 12.9, or 0 without a driver.
+int driver_version();
+
 // Why the CUDA runtime cannot start, or nothing if it can. This creates no context.
 std::optional<std::string> runtime_error();
 

@@ -22,15 +22,19 @@ Entry& entry_for(std::string_view digest, int ordinal) {
   return entries[{std::string(digest), ordinal}];
 }
 
-// Machine code runs on the later chips of its own generation.
+// Machine code runs on the later chips of its own generation, except on Tegra's.
 bool runs_on(int architecture, int ordinal) {
-  int major = 0, minor = 0;
+  int major = 0, minor = 0, is_tegra = 0;
+  cudaDeviceGetAttribute(&is_tegra, cudaDevAttrIntegrated, ordinal);
   cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, ordinal);
   cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, ordinal);
-  return major == architecture / 10 && minor >= architecture % 10;
+  const int chip = 10 * major + minor;
+  return chip == architecture || (!is_tegra && major == architecture / 10 && chip > architecture);
 }
 
-cudaError_t load_code(const std::string& code, Loaded& loaded) {
+// It finds the kernel by name, because drivers before CUDA 12.4 cannot list the kernels of a
+// library.
+cudaError_t load_code(const std::string& code, const std::string& symbol, Loaded& loaded) {
 #if CUDART_VERSION >= 12080
   cudaLibrary_t library;
   cudaKernel_t kernel = nullptr;
@@ -38,7 +42,7 @@ cudaError_t load_code(const std::string& code, Loaded& loaded) {
   KernelSet set;
   cudaError_t error =
       cudaLibraryLoadData(&library, code.c_str(), nullptr, nullptr, 0, nullptr, nullptr, 0);
-  if (!error) error = cudaLibraryEnumerateKernels(&kernel, 1, library);
+  if (!error) error = cudaLibraryGetKernel(&kernel, library, symbol.c_str());
   if (!error) loaded.kernel = set.add(kernel), error = set.load(loaded.device);
   if (!error) error = cudaFuncGetAttributes(&attributes, loaded.kernel);
   loaded.registers = attributes.numRegs;
@@ -62,12 +66,13 @@ ffi::ErrorOr<Loaded> load(Call& call) {
 
   const bool has_cubin = runs_on(call.attribute<int32_t>("architecture"), ordinal);
   const auto code = call.optional_attribute<std::string_view>(has_cubin ? "cubin" : "ptx");
+  const std::string symbol(call.attribute<std::string_view>("symbol"));
   call.require(code && !code->empty(), "this program's kernel",
                "was compiled for another kind of GPU. Compile or export the program again");
   if (call.error().failure()) return ffi::Unexpected(call.error());
 
   Loaded loaded;
-  if (const cudaError_t error = load_code(std::string(*code), loaded))
+  if (const cudaError_t error = load_code(std::string(*code), symbol, loaded))
     return ffi::Unexpected(from_cuda(error));
   return *(entry.loaded = loaded);
 }
