@@ -77,8 +77,8 @@ def draw_calls(seed: int) -> Iterator[Call]:
         is_row, mapped = norm in ("layer", "rms"), bool(rng.random() < 0.25)
         samples, positions, channels = size(2**18), size(2**16), size(2**16, least=2)
         axis = -1 if is_row or rng.random() < 0.5 else 1
-        shape = (samples, positions, channels) if axis == -1 else (samples, channels, positions)
-        shape = (size(2**14, least=2),) * mapped + shape
+        own = (samples, positions, channels) if axis == -1 else (samples, channels, positions)
+        shape = (size(2**14, least=2),) * mapped + own
         divisors = [n for n in range(1, min(channels, 64) + 1) if channels % n == 0]
         groups = int(rng.choice(divisors)) if norm == "group" else 0
         dtype = str(rng.choice(DTYPES))

@@ -9,18 +9,25 @@ import multiprocessing
 import os
 import statistics
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import timing
-from benchmarks.random_shapes import CLIFFS, DTYPES, MOST_ELEMENTS, Call, draw_calls
+from benchmarks.random_shapes import CLIFFS, MOST_ELEMENTS, Call, draw_calls
 
-_AT_ONCE = 5  # The calls whose inputs are in memory together.
+_AT_ONCE = 12  # The calls whose inputs are in memory together.
 _MOST_SETS = 20  # Of inputs. An x under a megabyte may then start in L2, on both paths.
 _MOST_WORKERS = 14
+
+
+class Row(NamedTuple):
+    call: Call
+    is_kernel: bool
+    ours: float
+    xla: float
 
 
 def step_of(function: Callable[..., jax.Array]) -> Callable[..., Any]:
@@ -33,13 +40,14 @@ def step_of(function: Callable[..., jax.Array]) -> Callable[..., Any]:
     return step
 
 
-def compiled(call: Call, implementation: str | None) -> Any:
-    x, parameter = (
-        jax.ShapeDtypeStruct(call.shape, call.dtype),
-        jax.ShapeDtypeStruct((call.channels,), "f4"),
+def compiled(call: Call) -> list[Any]:
+    """Our step and XLA's, or only one where they are the same program."""
+    x = jax.ShapeDtypeStruct(call.shape, call.dtype)
+    parameters = (jax.ShapeDtypeStruct((call.channels,), "f4"),) * 2 * call.has_parameters
+    lowered = (
+        jax.jit(step_of(call.function(own))).lower(x, x, parameters) for own in (None, "xla")
     )
-    step = jax.jit(step_of(call.function(implementation)))
-    return step.lower(x, x, (parameter,) * 2 * call.has_parameters).compile()
+    return [program.compile() for program in {own.as_text(): own for own in lowered}.values()]
 
 
 @functools.cache
@@ -63,33 +71,33 @@ def workloads(call: Call, steps: Sequence[Any]) -> list[timing.Workload]:
     return [timing.Workload(step, draw, sets, jax.block_until_ready) for step in steps]
 
 
-def warm_up() -> None:
-    """Does what takes a worker long the first time, before it has its turn."""
-    for dtype in DTYPES:
-        noise(dtype)
-    timing.record(lambda: jax.device_put(np.zeros(1)).block_until_ready())
-
-
-def measure(
-    calls: Sequence[Call], all_compiled: Any, gpu: Any
-) -> list[tuple[Call, bool, float, float]]:
-    """For each call: whether it reached a kernel, our time and XLA's. It runs in a worker."""
+def measure(calls: Sequence[Call], all_compiled: Any, gpu: Any) -> list[Row]:
+    """It runs in a worker, which has the GPU to itself while it holds that lock."""
     try:
-        steps = {call: [compiled(call, own) for own in (None, "xla")] for call in calls}
-        warm_up()
+        steps = {call: compiled(call) for call in calls}
+        for call in calls:  # A program's first run loads it, and the profiler's sets it up.
+            for workload in workloads(call, steps[call]):
+                workload.wait(workload.run(*workload.draw(0)))
+        timing.record(lambda: jax.device_put(np.zeros(1)).block_until_ready())
     finally:
         all_compiled.wait()
-    times: list[float] = []
+    rows = []
     for start in range(0, len(calls), _AT_ONCE):
+        own = calls[start : start + _AT_ONCE]
         with gpu:
-            own = calls[start : start + _AT_ONCE]
-            times += timing.kernel_times([w for call in own for w in workloads(call, steps[call])])
-    uses_kernels = ('target="jax_norm_' in steps[call][0].as_text() for call in calls)
-    return [*zip(calls, uses_kernels, times[::2], times[1::2], strict=True)]
+            times = iter(
+                timing.kernel_times([w for call in own for w in workloads(call, steps[call])])
+            )
+        for call in own:
+            pair = [next(times) for _ in steps[call]]
+            rows.append(
+                Row(call, 'target="jax_norm_' in steps[call][0].as_text(), pair[0], pair[-1])
+            )
+    return rows
 
 
-def in_workers(function: Callable[..., list[Any]], calls: Sequence[Call]) -> list[Any]:
-    """Compiling takes far longer than timing. So workers compile, and then take turns."""
+def in_workers(calls: Sequence[Call]) -> list[Row]:
+    """Compiling takes far longer than timing, so workers compile, and then take turns."""
     count, context = (
         min(len(os.sched_getaffinity(0)), _MOST_WORKERS, len(calls)),
         multiprocessing.get_context("spawn"),
@@ -99,22 +107,23 @@ def in_workers(function: Callable[..., list[Any]], calls: Sequence[Call]) -> lis
         concurrent.futures.ProcessPoolExecutor(count, context) as pool,
     ):
         shared = manager.Barrier(count), manager.Lock()
-        jobs = [pool.submit(function, calls[i::count], *shared) for i in range(count)]
+        jobs = [pool.submit(measure, calls[i::count], *shared) for i in range(count)]
         return [row for job in jobs for row in job.result()]
 
 
-def report(rows: Sequence[tuple[Call, bool, float, float]], shown: int) -> None:
+def report(rows: Sequence[Row], shown: int) -> None:
     timing.print_row("call", "path", "jax_norm", "XLA", "XLA / jax_norm")
     timing.print_row(*["---"] * 5)
-    for call, is_kernel, ours, xla in sorted(rows, key=lambda row: (1.05 * row[3] + 1) / row[2])[
+    for call, is_kernel, ours, xla in sorted(rows, key=lambda row: (1.05 * row.xla + 1) / row.ours)[
         :shown
     ]:
         path = "kernel" if is_kernel else "JAX"
         timing.print_row(call, path, f"{ours:.1f}", f"{xla:.1f}", f"{xla / ours:.2f}")
     speedup = statistics.geometric_mean(xla / ours for *_, ours, xla in rows)
+    kernels = sum(row.is_kernel for row in rows)
     slower = sum(ours > 1.05 * xla + 1 for *_, ours, xla in rows)
     print(
-        f"\n{len(rows)} calls, {sum(row[1] for row in rows)} on the kernels: {speedup:.2f}x XLA in "
+        f"\n{len(rows)} calls, {kernels} on the kernels: {speedup:.2f}x XLA in "
         f"geometric mean. {slower} take over 1.05 times XLA's time plus a microsecond.\n"
     )
 
@@ -129,7 +138,7 @@ def main() -> None:
     drawn = {
         seed: [*itertools.islice(draw_calls(seed), arguments.count)] for seed in arguments.seeds
     }
-    rows = {row[0]: row for row in in_workers(measure, sum(drawn.values(), CLIFFS))}
+    rows = {row.call: row for row in in_workers(sum(drawn.values(), CLIFFS))}
     print("Microseconds. Shapes with many tiny samples, or few values a channel:\n")
     report([rows[call] for call in CLIFFS], len(CLIFFS))
     for seed, calls in drawn.items():

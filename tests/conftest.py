@@ -9,7 +9,8 @@ os.environ.setdefault("KERAS_BACKEND", "jax")
 import jax
 import pytest
 
-from jax_norm._ops import marker
+from jax_norm._ops import cost, marker
+from jax_norm._rewrite import decide
 
 # Compiling small programs for the CPU takes most of the tests' time, and these flags cut that to as
 # little as a sixth. They are set only while the backend starts, so subprocesses keep the defaults.
@@ -88,3 +89,25 @@ def platform(request, monkeypatch):
 def implementation(request):
     """Plain JAX, the primitives on their JAX lowering, and the kernels."""
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def kernels_at_any_size(request, monkeypatch):
+    """Most tests' arrays are so small that the cost model would leave them to XLA."""
+    if not request.node.get_closest_marker("weighs"):
+        monkeypatch.setattr(cost, "prefers_xla", lambda *_: False)
+        monkeypatch.setattr(cost, "is_cliff", lambda _: False)
+        monkeypatch.setattr(
+            cost, "prefers_rows", lambda norm, _: norm.shape[1] == norm.shape[3] == 1
+        )
+        monkeypatch.setattr(decide, "GIVEN_STATISTICS", None)
+        yield
+        return
+    forget_choices()
+    yield
+    forget_choices()
+
+
+def forget_choices():
+    decide._choice.cache_clear()
+    jax.clear_caches()

@@ -126,11 +126,13 @@ def marking(framework: str | None = None) -> Any:
 def mark(op: Op, given: dict[str, Any], array_names: set[str]) -> Any:
     """Leaves the marker of a call with those arguments."""
     # Tracing the call also checks its arguments.
-    with marking_for(frozenset()), path.recording() as obstacles:
+    with marking_for(frozenset()), path.recording(weighs=False) as choices:
         tree: Any = jax.tree.structure(jax.eval_shape(lambda: op.function(**given)))
     arrays = {n: jnp.asarray(v) for n, v in given.items() if n in array_names and v is not None}
     options = tuple((n, _frozen(v)) for n, v in given.items() if n not in arrays)
-    norm = Norm(op, tuple(arrays), options, tuple(range(tree.num_leaves)), obstacle=obstacles[0])
+    norm = Norm(
+        op, tuple(arrays), options, tuple(range(tree.num_leaves)), obstacle=choices[0].reason
+    )
     return tree.unflatten(primitive.bind(*arrays.values(), norm=norm))
 
 
@@ -162,7 +164,8 @@ def _call_transposed(norm: Norm, arrays: Arrays) -> Any:
 
 
 def expand(*arrays: jax.Array, norm: Norm) -> list[jax.Array]:
-    leaves = jax.tree.leaves(norm.call(dict(zip(norm.operands, arrays, strict=True))))
+    with path.recording(weighs=False):  # The rewriter has decided.
+        leaves = jax.tree.leaves(norm.call(dict(zip(norm.operands, arrays, strict=True))))
     first, *rest = (leaves[index] for index in norm.results)
     return [warn_on_cuda(first, norm.warning) if norm.warning else first, *rest]
 

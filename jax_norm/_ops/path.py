@@ -2,44 +2,66 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_norm._ops import cost
 from jax_norm._ops.checks import Implementation
 from jax_norm._primitive import sharding
 from jax_norm._primitive.kernel import is_symbolic
 
-# With no gradient, XLA is as fast as the kernels up to so many elements: where it too makes one
-# launch of a norm, and where it needs two.
-SMALL_FOR_ONE_LAUNCH = 2**22
-SMALL_FOR_TWO_LAUNCHES = 2**16
+XLA_IS_FASTER = "XLA is faster for this shape"
 
-_record: contextvars.ContextVar[list[str | None]] = contextvars.ContextVar("record")
+
+class Choice(NamedTuple):
+    """`reason` says why a norm takes plain JAX, and is None for the kernels."""
+
+    reason: str | None
+    as_rows: bool = False  # Whether a group or instance norm runs on the row kernels.
+
+
+class _Scope(NamedTuple):
+    choices: list[Choice] | None = None
+    weighs: bool = True
+    outside: int = 1
+
+
+_scope = contextvars.ContextVar("scope", default=_Scope())  # noqa: B039
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[list[str | None]]:
-    """Lists, for each choice made meanwhile, why it was plain JAX, or None for the kernels."""
-    token = _record.set([])
+def recording(weighs: bool, outside: int = 1) -> Iterator[list[Choice]]:
+    """Lists the choices that are made meanwhile.
+
+    Args:
+      weighs: Whether a norm that XLA runs faster is left to it.
+      outside: The size of the vmaps around the calls that their arrays do not show.
+    """
+    choices: list[Choice] = []
+    token = _scope.set(_Scope(choices, weighs, outside))
     try:
-        yield _record.get()
+        yield choices
     finally:
-        _record.reset(token)
+        _scope.reset(token)
 
 
-def uses_kernels(
+def choose(
     implementation: Implementation,
     x: jax.Array,
     wide: np.dtype,
-    has_mask: bool,
     own_obstacles: Mapping[str, bool],
-) -> bool:
-    """`wide` is the dtype of the arithmetic. Raises if "cuda" demands what no kernel does.
+    describe: Callable[[], cost.Slabs | cost.Rows | None],
+    may_be_rows: bool = False,
+) -> Choice:
+    """Raises if "cuda" demands what no kernel does.
 
-    Only generated kernels take a mask, and `fuse` puts those in the place of the whole call.
+    Args:
+      wide: The dtype of the arithmetic.
+      describe: Gives the call for the cost model, or None if it is always best on the kernels.
     """
     obstacles = {
         "float64": wide == jnp.float64,
@@ -50,10 +72,21 @@ def uses_kernels(
     obstacle = next((name for name, is_present in obstacles.items() if is_present), None)
     if obstacle and implementation == "cuda":
         raise ValueError(f"implementation='cuda' has no kernel for {obstacle}")
-    reason = (
-        "implementation='xla'"
-        if implementation == "xla"
-        else obstacle and f"no kernel for {obstacle}"
-    )
-    _record.get([]).append(reason)
-    return not (reason or has_mask)
+    scope, choice = _scope.get(), Choice(None)
+    if implementation == "xla":
+        choice = Choice("implementation='xla'")
+    elif obstacle:
+        choice = Choice(f"no kernel for {obstacle}")
+    elif x.size and (norm := describe()):
+        norm = norm.repeated(scope.outside * cost.count_mapped(x))
+        rows = norm.as_rows() if may_be_rows and isinstance(norm, cost.Slabs) else None
+        as_rows = rows is not None and cost.prefers_rows(norm, rows)
+        is_slower = (
+            scope.weighs
+            and not implementation
+            and cost.prefers_xla(norm, rows if as_rows else None)
+        )
+        choice = Choice(XLA_IS_FASTER if is_slower else None, as_rows)
+    if scope.choices is not None:
+        scope.choices.append(choice)
+    return choice

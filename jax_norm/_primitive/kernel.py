@@ -95,7 +95,8 @@ class Kernel:
       shared: For a kernel whose rows do not affect each other: the arrays that serve all rows.
         Where none of them is mapped, vmap only adds to the `shared_axes` of the options.
       compact: The operands whose batch axes may instead all have size 1. vmap does not copy those.
-      for_xla: Given a call and x's size, the call to run as plain JAX if XLA is faster, or None.
+      for_xla: Given a call and x's type, the call to run as plain JAX if XLA is faster, or None.
+      is_cliff: Given the options and x's type, whether XLA is far faster, with a gradient too.
       cooperative: Whether its blocks may wait for each other, so that it takes a launch margin.
       writes_output: Whether it can write the norm's output, rather than statistics or gradients.
       with_axis: For a kernel whose arrays all broadcast against x. Given the options and the names
@@ -119,7 +120,8 @@ class Kernel:
     gradients: Names = ()
     shared: Names = ()
     compact: Names = ()
-    for_xla: Callable[["Call", int], "Call | None"] = lambda call, size: None
+    for_xla: Callable[["Call", ShapedArray], "Call | None"] = lambda call, x: None
+    is_cliff: Callable[[Any, ShapedArray], bool] = lambda options, x: False
     cooperative: bool = False
     writes_output: bool = False
     with_axis: Callable[[Any, set[str]], Any] | None = None

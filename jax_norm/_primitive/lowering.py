@@ -52,7 +52,7 @@ def lower(
             return partitioning.lower(kernel, bind, ctx, values, call)
         if is_split and not call.demands_kernel:  # Otherwise XLA gathers the operands.
             return _lower_function(plain, ctx, values)
-        if native and (small := for_xla(kernel, call, x.size)):
+        if native and (small := for_xla(kernel, call, x)):
             return _lower_function(functools.partial(run_reference, kernel, small), ctx, values)
         if kernel.arrange and not call.is_arranged:
             return _lower_function(functools.partial(_arrange, kernel, bind, call), ctx, values)
@@ -72,7 +72,7 @@ def start_compiling(
     x = types[0]
     if call.transposed or 0 in x.shape or kernel.obstacle(x.shape, call.options):
         return
-    if for_xla(kernel, call, x.size):
+    if for_xla(kernel, call, x):
         return
 
     with contextlib.suppress(extension.Unavailable):
@@ -107,9 +107,11 @@ def _arranged_calls(
     return calls
 
 
-def for_xla(kernel: Kernel, call: Call, size: int) -> Call | None:
+def for_xla(kernel: Kernel, call: Call, x: ShapedArray) -> Call | None:
     """The call to run as plain JAX, if the choice is free and XLA is faster."""
-    return None if call.demands_kernel else kernel.for_xla(call, size)
+    if call.demands_kernel or call.is_arranged:
+        return None
+    return call if kernel.is_cliff(call.options, x) else kernel.for_xla(call, x)
 
 
 def _lower_function(

@@ -67,6 +67,7 @@ class _Growth:
         self.shape = steps.rows_shape(norm) if self.is_row else shape(self.y)
         self.taken: dict[JaxprEqn, Kind] = {norm: Kind.NORM}
         self.upstream: set[JaxprEqn] = set()
+        self.given_back: set[JaxprEqn] = set()
 
     def grow_upstream(self, users: list[JaxprEqn], takes_shared: bool) -> None:
         """Takes the producers of inputs of x's size that nothing else uses, and their producers.
@@ -146,6 +147,7 @@ class _Growth:
                 continue
             if eqn not in from_norms or not self._is_worth_writing(eqn):
                 del self.taken[eqn]
+                self.given_back.add(eqn)
 
     def unwritable(self) -> set[JaxprEqn]:
         """The steps with a value that is used outside, but that the kernel cannot write."""
@@ -160,6 +162,8 @@ class _Growth:
             return any(self._can_write(result) for result in results_of(self.graph, self.taken))
         if not self._can_write(var):
             return False
+        if steps.dtype(var).itemsize > steps.dtype(self.y).itemsize and self._is_only_summed(var):
+            return False
         if kind != Kind.ELEMENTWISE:  # RoPE may end on a reshape.
             source: Any = self.graph.producer(eqn.invars[0])
             return Kind.COLUMNS in (kind, self.taken.get(source))
@@ -169,6 +173,15 @@ class _Growth:
             is_alone = not self.graph.is_used_outside(sources[0], self.taken)
             return is_alone and self.graph.producer(sources[0]) is self.norm
         return op != "stop_gradient" and bool(step and step.program and len(step.program.nodes) > 1)
+
+    def _is_only_summed(self, var: Any) -> bool:
+        """Whether XLA would never write the value, as in a loss. It would fuse it into the sums."""
+        users = self.graph.users(var)
+        return not self.graph.is_used_outside(var, users) and all(
+            user.primitive.name == "reduce_sum"
+            or (user in self.given_back and self._is_only_summed(user.outvars[0]))
+            for user in users
+        )
 
     def _can_write(self, var: Any) -> bool:
         return size(var) == size(self.y) and steps.dtype(var) != np.bool_

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_norm._ops import marker
+from jax_norm._ops import cost, marker
 from jax_norm._primitive import debugging
 from jax_norm._rewrite import report
 from jax_norm._rewrite.report import Report
@@ -117,7 +117,9 @@ def run(function: Callable[[], R], mode: Mode) -> R:
             with marker.marking(key):
                 return function()
         traced = trace(function, key)
-    rewritten = rewrite(traced.jaxpr, mode.recognises)
+    rewritten = rewrite(
+        traced.jaxpr, mode.recognises, max(map(cost.count_mapped, traced.consts), default=1)
+    )
     if not mode.is_quiet and EXPLAINING not in marker.marking_for.value:
         norms = [eqn for eqn, _ in report.norms_in(rewritten.jaxpr)]
         is_late = any(eqn.primitive is not marker.primitive for eqn in norms)
@@ -126,7 +128,7 @@ def run(function: Callable[[], R], mode: Mode) -> R:
                 f"jax_norm.{mode.name} is around code that is already differentiated, and cannot "
                 "speed up the norms there. Put it around the model or the loss, inside jax.grad."
             )
-        elif mode.needs_a_norm and not norms:
+        elif mode.needs_a_norm and not (norms or any(miss.norm for miss in rewritten.misses)):
             warn_of_nothing(mode.name)
     return traced.run(rewritten.jaxpr)
 

@@ -1,6 +1,7 @@
 """Moves each marker's neighbours into it."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from jax_norm._ops import marker
 from jax_norm._primitive.extension import Unavailable
 from jax_norm._primitive.kernel import is_symbolic
 from jax_norm._region.from_jaxpr import Unsupported
-from jax_norm._rewrite import built, layout, shortcuts, steps
+from jax_norm._rewrite import built, decide, layout, shortcuts, steps
 from jax_norm._rewrite.absorb import Limits, absorb
 from jax_norm._rewrite.annotations import AnnotatedGraph
 from jax_norm._rewrite.graph import Graph
@@ -26,18 +27,21 @@ _NEIGHBOURS = {
 }
 
 
-def fuse_markers(eqns: list[JaxprEqn], outvars: Sequence[Any], keeps_names: bool) -> list[JaxprEqn]:
+def fuse_markers(
+    eqns: list[JaxprEqn], outvars: Sequence[Any], keeps_names: bool, mapped: int
+) -> list[JaxprEqn]:
+    """`mapped` is the size of the vmaps around the whole function."""
     if not any(eqn.primitive is marker.primitive for eqn in eqns):
         return eqns
     graph = AnnotatedGraph(eqns, outvars, keeps_names)
-    for fuse in (_fuse, shortcuts.join, layout.as_rows):
+    for fuse in (functools.partial(_fuse, mapped=mapped), shortcuts.join, layout.as_rows):
         for eqn in graph.eqns():
             if eqn.primitive is marker.primitive and eqn in graph:
                 fuse(graph, eqn)
     return graph.annotated()
 
 
-def _fuse(graph: Graph, eqn: JaxprEqn) -> None:
+def _fuse(graph: Graph, eqn: JaxprEqn, mapped: int) -> None:
     """Takes a built kernel if one covers the whole region, and otherwise tries to generate one."""
     norm = eqn.params["norm"]
     is_done = norm.op.is_generated or norm.channels_to or shortcuts.has_shortcut(norm)
@@ -45,7 +49,11 @@ def _fuse(graph: Graph, eqn: JaxprEqn) -> None:
         return
     if is_symbolic(steps.shape(eqn.outvars[0])):  # A vmap can make it so.
         return
-    step = steps.step_of(graph, eqn)
+    choice = decide.choice_for(graph, eqn, eqn.invars[0], eqn.outvars[0], mapped)
+    if choice.reason:
+        graph.replace([eqn], [decide.handed_back(eqn, choice.reason)])
+        return
+    step = None if choice.as_rows else steps.step_of(graph, eqn)
     can_generate, limits = step is not None, Limits(_NEIGHBOURS[step and step.kind])
     has_built_form = norm.option("factor") is None and "mask" not in norm.operands
     while True:
@@ -79,10 +87,7 @@ def _fuse(graph: Graph, eqn: JaxprEqn) -> None:
     reasons = built.why_not_more(found)
     if not selection.limits.takes_shared:
         reasons.append("what lies between it and the step before it needs its result")
-    norm = (
-        layout.choose(graph, found.norm, found.operands["x"], found.y)
-        if has_built_form
-        else found.norm
-    )
+    target = has_built_form and layout.channels_to(graph, eqn, found.operands["x"], found.y)
+    norm = layout.transposed(found.norm, target) if target else found.norm
     found = dataclasses.replace(found, norm=dataclasses.replace(norm, left_alone=tuple(reasons)))
     graph.replace_and_prune(dict.fromkeys(found.covered), found.eqns())

@@ -51,16 +51,14 @@ LABELS = {-1: "channels-last layout", 1: "channels-first layout"}
 _have_convolutions: weakref.WeakKeyDictionary[Graph, bool] = weakref.WeakKeyDictionary()
 
 
-def choose(graph: Graph, norm: Norm, x: Any, y: Any) -> Norm:
-    """Puts the channels where the convolutions have them. XLA then cancels the transposes."""
-    target = channels_to(graph, norm, x, y)
-    return _transposed(norm, target) if target else norm
+def channels_to(graph: Graph, eqn: JaxprEqn, x: Any, y: Any) -> int | None:
+    """The axis that a marker's channels should move to, to lie where the convolutions have them.
 
-
-def channels_to(graph: Graph, norm: Norm, x: Any, y: Any) -> int | None:
-    """The axis that the channels should move to, if any."""
+    XLA then cancels the transposes. `x` and `y` are where the norm begins and ends in the graph.
+    """
+    norm = eqn.params["norm"]
     axes = norm.op.feature_option and norm.option(norm.op.feature_option)
-    rank = x.aval.ndim - sum("x" in mapped for mapped in norm.maps)
+    rank = len(steps.shape(eqn.invars[0])) - sum("x" in mapped for mapped in norm.maps)
     if axes is None or np.size(axes) != 1 or rank < 3 or norm.channels_to:
         return None
     axis, convolution = np.ravel(axes)[0] % rank, _convolution_near(graph, x, y)
@@ -86,7 +84,7 @@ def as_rows(graph: Graph, eqn: JaxprEqn) -> None:
         return
     own, axes = steps.normalized_axes(eqn)
     if axes == (len(own) - 3,) and is_stored_channels_last(graph, x, y):
-        new = dataclasses.replace(_transposed(norm, -1), obstacle=None)
+        new = dataclasses.replace(transposed(norm, -1), obstacle=None)
         graph.replace([eqn], [eqn.replace(params={"norm": new})])
 
 
@@ -96,7 +94,7 @@ def is_stored_channels_last(graph: Graph, x: Any, y: Any) -> bool:
     return convolution is not None and _is_channels_last(convolution)
 
 
-def _transposed(norm: Norm, target: int) -> Norm:
+def transposed(norm: Norm, target: int) -> Norm:
     return dataclasses.replace(norm, channels_to=target, fused=(*norm.fused, LABELS[target]))
 
 

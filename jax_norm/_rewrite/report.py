@@ -2,16 +2,17 @@
 
 import collections
 import dataclasses
-import math
 import os
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
 from jax_norm._ops import marker
+from jax_norm._ops.path import XLA_IS_FASTER
 from jax_norm._primitive import extension, lowering, partitioning, primitive
 from jax_norm._primitive.partitioning import Choice
 from jax_norm._region.from_jaxpr import inner_jaxprs, name_of
@@ -94,9 +95,11 @@ def of(rewritten: Rewritten, choices: list[Choice] | None) -> Report:
         for eqn, is_hidden in norms_in(rewritten.jaxpr)
         for fields in _rows_of(eqn, is_hidden, choices)
     ]
-    for eqn, reason in rewritten.misses:
+    for eqn, reason, name in rewritten.misses:
         y: Any = eqn.outvars[0].aval
-        rows.append(_placed(_Fields(NEAR_MISS, y.shape, y.dtype.name, "JAX", (), reason), eqn))
+        rows.append(
+            _placed(_Fields(name or NEAR_MISS, y.shape, y.dtype.name, "JAX", (), reason), eqn)
+        )
     return Report(tuple(rows))
 
 
@@ -159,7 +162,10 @@ def _path(
             return "JAX", "no kernel for its sharding, which is uneven or splits what must be whole"
         if not all(shards):
             remarks = [*remarks, "some norms of this shape have a sharding that no kernel takes"]
-        if lowering.for_xla(kernel, call, math.prod(next(filter(None, shards), x.shape))):
+        x = ShapedArray(next(filter(None, shards), x.shape), x.dtype)
+        if lowering.for_xla(kernel, call, x):
+            if kernel.is_cliff(call.options, x):
+                return "JAX", XLA_IS_FASTER
             remarks = [*remarks, "without a gradient, XLA takes so small a call"]
     return "kernel", "; ".join(filter(None, remarks))
 

@@ -32,6 +32,7 @@ _ORDINARY = ("jit", "closed_call", "scan", "while", "cond", "shard_map", *_CHECK
 class _Scope(NamedTuple):
     recognises: bool
     keeps_names: bool = False  # Whether a checkpoint with a policy is around it.
+    mapped: int = 1  # The size of the vmaps around the whole function.
 
 
 class Rewritten(NamedTuple):
@@ -43,9 +44,9 @@ class Rewritten(NamedTuple):
 _done: weakref.WeakKeyDictionary[Any, dict[_Scope, Rewritten]] = weakref.WeakKeyDictionary()
 
 
-def rewrite(jaxpr: Any, recognises: bool = False) -> Rewritten:
+def rewrite(jaxpr: Any, recognises: bool = False, mapped: int = 1) -> Rewritten:
     """A jaxpr with no norm is returned as it is."""
-    return _rewrite(jaxpr, _Scope(recognises))
+    return _rewrite(jaxpr, _Scope(recognises, mapped=mapped))
 
 
 def _rewrite(value: Any, scope: _Scope) -> Rewritten:
@@ -71,13 +72,13 @@ def _run_passes(jaxpr: Any, scope: _Scope) -> tuple[list[JaxprEqn], tuple[NearMi
     eqns = list(jaxpr.eqns)
     misses: list[NearMiss] = []
     if scope.recognises:
-        eqns, misses = recognise(eqns, jaxpr.outvars, scope.keeps_names)
+        eqns, misses = recognise(eqns, jaxpr.outvars, scope.keeps_names, scope.mapped)
         misses = [_as_seen_from(miss.eqn, miss) for miss in misses]
     for index, eqn in enumerate(eqns):
         if inner_jaxprs(eqn):
             eqns[index], own = _rewrite_inside(eqn, scope)
             misses += [_as_seen_from(eqn, miss) for miss in own]
-    return fuse_markers(eqns, jaxpr.outvars, scope.keeps_names), tuple(misses)
+    return fuse_markers(eqns, jaxpr.outvars, scope.keeps_names, scope.mapped), tuple(misses)
 
 
 def _rewrite_inside(eqn: JaxprEqn, outer: _Scope) -> tuple[JaxprEqn, list[NearMiss]]:
@@ -86,7 +87,7 @@ def _rewrite_inside(eqn: JaxprEqn, outer: _Scope) -> tuple[JaxprEqn, list[NearMi
         return eqn, _hidden_norms(eqn, outer) if outer.recognises else []
     is_searched = name in _ORDINARY and not is_small_jit(eqn) and not is_offloaded(eqn)
     has_policy = name in _CHECKPOINTS and params["policy"] is not None
-    scope = _Scope(outer.recognises and is_searched, outer.keeps_names or has_policy)
+    scope = _Scope(outer.recognises and is_searched, outer.keeps_names or has_policy, outer.mapped)
     results = {key: _rewrite(value, scope) for key, value in params.items()}
     misses = [miss for result in results.values() for miss in result.misses]
     new = {key: result.jaxpr for key, result in results.items()}

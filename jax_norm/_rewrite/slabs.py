@@ -17,7 +17,8 @@ NORMS = (*BATCH_NORMS, marker.op_of(group.group_norm), marker.op_of(group.instan
 
 def feature_axes(eqn: JaxprEqn) -> list[int]:
     """Among y's axes, which begin with those of any vmap."""
-    norm, y = eqn.params["norm"], eqn.outvars[0].aval
+    norm = eqn.params["norm"]
+    y: Any = eqn.outvars[0].aval
     rank = len(y.shape) - len(norm.maps)
     return sorted(
         len(norm.maps) + int(a) % rank for a in np.ravel(norm.option(norm.op.feature_option))

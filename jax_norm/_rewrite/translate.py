@@ -124,7 +124,7 @@ class _Translation:
 
     def _slab_options(self, eqn: JaxprEqn) -> dict[str, Any]:
         norm = eqn.params["norm"]
-        channels_to = layout.channels_to(self.graph, norm, eqn.invars[0], eqn.outvars[0])
+        channels_to = layout.channels_to(self.graph, eqn, eqn.invars[0], eqn.outvars[0])
         sync = {name: norm.option(name) for name in ("axis_name", "axis_index_groups")}
         return {"layout": slabs.layout_of(eqn, channels_to), **sync}
 

@@ -45,6 +45,8 @@ void bind_slab_planner(nb::module_ module) {
   module.def("choose_vectorization", &choose_vectorization, "shape"_a, "widest_element_bytes"_a,
              "aligned"_a);
   module.def("make_plan", &make_plan);
+  module.def("estimate", &estimate);
+  module.def("count_waves", &count_waves);
 }
 
 void bind_row_planner(nb::module_ module) {

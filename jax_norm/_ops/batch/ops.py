@@ -58,7 +58,8 @@ def batch_norm(
     sync = Sync.create(axis_name, axis_index_groups)
     selected = None if mask is None else checks.mask(mask, norm.x.shape)
 
-    if norm.uses_kernels(has_mask=mask is not None):
+    # Only generated kernels take a mask, and `fuse` puts those in the place of this whole call.
+    if norm.uses_kernels(sync) and mask is None:
         results = norm.run_kernels(sync)
         return results["y"], norm.moments(results, sync)
 

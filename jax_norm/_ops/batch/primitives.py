@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jax.core import ShapedArray
 
-from jax_norm._ops import path
+from jax_norm._ops import cost
 from jax_norm._ops.batch import partition, reference, split
 from jax_norm._ops.batch.arrays import HAVE_X_DTYPE, LIKE_X, MOMENTS, PARAMETERS, RELU_MASK, SUMS
 from jax_norm._primitive.kernel import Arrays, Call, Kernel, Names, Partition, resized
@@ -37,10 +37,16 @@ def _exceeded_limit(shape: tuple[int, ...], options: reference.Options) -> str |
     return None
 
 
-def _for_xla(call: Call, size: int) -> Call | None:
+def _for_xla(call: Call, x: ShapedArray) -> Call | None:
     options: Any = call.options
     is_inference = options.frozen and call.results == ("y",)
-    return call if is_inference and size <= path.SMALL_FOR_ONE_LAUNCH else None
+    return call if is_inference and x.size <= cost.SMALL_FOR_ONE_LAUNCH else None
+
+
+def _is_cliff(options: reference.Options, x: ShapedArray) -> bool:
+    group = options.group if cost.fits_a_block(options.group, x.shape[-1]) else 1
+    shape = math.prod(x.shape[:-3]), *x.shape[-3:]
+    return cost.is_cliff(cost.Slabs(shape, x.dtype.itemsize, group, True))
 
 
 def slab_primitive(
@@ -68,6 +74,7 @@ def slab_primitive(
             written,
             compact=PARAMETERS,
             for_xla=_for_xla,
+            is_cliff=_is_cliff,
             cooperative=True,
             **more,
         )

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_norm._ops import checks, path
+from jax_norm._ops import checks, cost, path
 from jax_norm._ops.activation import Activation, activate
 from jax_norm._ops.batch import passes, reference, relu_mask
 from jax_norm._ops.batch.arrays import MOMENTS
@@ -95,14 +95,22 @@ class Request:
             return None
         return math.prod(shape[:first]), math.prod(shape[first:end]), math.prod(shape[end:])
 
-    def uses_kernels(self, has_mask: bool = False) -> bool:
+    def uses_kernels(self, sync: Sync | None = None) -> bool:
+        def describe() -> cost.Slabs | None:
+            shape = 1, *(self.collapsed_shape() or ())
+            return (
+                None
+                if sync
+                else cost.Slabs(shape, self.x.dtype.itemsize, 1, bool(self.per_feature))
+            )
+
         obstacles = {
             "feature_axes that are not adjacent": self.collapsed_shape() is None,
             "x sharded over any axis but a leading batch axis": sharding.splits_any(
                 self.x, [*range(1, self.x.ndim), *self.feature_axes]
             ),
         }
-        return path.uses_kernels(self.implementation, self.x, self.wide, has_mask, obstacles)
+        return not path.choose(self.implementation, self.x, self.wide, obstacles, describe).reason
 
     def moments(self, results: Arrays, sync: Sync | None) -> Moments:
         count = math.prod(self.x.shape[axis] for axis in self.reduced_axes)

@@ -5,7 +5,6 @@ x is (samples, outer, channels, inner), and parameters are (samples or 1, channe
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +14,7 @@ import jax.numpy as jnp
 from jax_norm._ops.batch import primitives as batch
 from jax_norm._ops.batch.arrays import MOMENTS, SUMS
 from jax_norm._ops.batch.reference import Options
+from jax_norm._ops.cost import fits_a_block
 from jax_norm._ops.group import reference
 from jax_norm._primitive import debugging, varying
 from jax_norm._primitive.gradient import with_gradient
@@ -34,11 +34,6 @@ def _primitive(direction: str, function: Callable[..., Arrays], **more: Any) -> 
 
 _forward = _primitive("forward", reference.forward, always=MOMENTS, writes_output=True)
 _backward = _primitive("backward", reference.backward, always=SUMS, gradients=("dy",))
-
-
-def fits_a_block(group: int, inner: int) -> bool:
-    """Whether a block's threads span a group's channels, in any dtype."""
-    return group <= 256 if inner > 1 else math.lcm(group, 4) <= 128
 
 
 @functools.partial(debugging.jit_unless_checking, static_argnums=(1, 2))

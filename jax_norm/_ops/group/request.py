@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_norm._ops import checks, path
+from jax_norm._ops import checks, cost, path
 from jax_norm._ops.activation import Activation, activate
 from jax_norm._ops.batch import reference as batch
 from jax_norm._ops.broadcasting import fill
@@ -51,14 +51,21 @@ def run(
     wide = checks.promote(jnp.float32, x.dtype, dtype, *(p.dtype for p in parameters.values()))
     is_split = sharding.splits_any(x, range(min(axis, 1), x.ndim))
     obstacles = {"x sharded over any axis but the batch": is_split}
-    if not path.uses_kernels(implementation, x, wide, mask is not None, obstacles) or x.size == 0:
+    samples = x.shape[0] if axis else 1
+    shape = samples, math.prod(x.shape[1:axis]), channels, math.prod(x.shape[axis + 1 :])
+    # On the row kernels, a sample's own parameters would grow to x's size.
+    is_shared = (
+        all(len(array) == 1 for array in parameters.values()) and "pre_bias" not in parameters
+    )
+    may_be_rows = mask is None and (is_shared or shape[1] == shape[3] == 1)
+    norm = cost.Slabs(shape, x.dtype.itemsize, group, bool(parameters))
+    choice = path.choose(implementation, x, wide, obstacles, lambda: norm, may_be_rows)
+    if choice.reason or mask is not None or x.size == 0:
 
         def run_path(x: jax.Array, parameters: Arrays) -> jax.Array:
             return _run_plain(x.astype(wide), axis, parameters, mask, options)
     else:
-        samples = x.shape[0] if axis else 1
-        shape = samples, math.prod(x.shape[1:axis]), channels, math.prod(x.shape[axis + 1 :])
-        run_kernels = _run_rows if _prefers_rows(shape, group, parameters) else _run_slabs
+        run_kernels = _run_rows if choice.as_rows else _run_slabs
 
         def run_path(x: jax.Array, parameters: Arrays) -> jax.Array:
             return run_kernels(x.reshape(shape), parameters, options, implementation).reshape(
@@ -103,10 +110,6 @@ def _modulate(parameters: Arrays, wide: np.dtype) -> Arrays:
     return result
 
 
-def _prefers_rows(shape: tuple[int, ...], group: int, parameters: Arrays) -> bool:
-    return shape[1] * shape[3] == 1
-
-
 def _run_slabs(
     x: jax.Array, parameters: Arrays, options: batch.Options, implementation: Implementation
 ) -> jax.Array:
@@ -127,15 +130,16 @@ def _run_rows(
     x = as_rows(x)
     arrays: dict[str, Any] = {n: as_rows(p[:, None, :, None]) for n, p in parameters.items()}
     term = arrays.pop("pre_bias", None)
-    return add_layer_norm(
-        x,
-        None if term is None else jnp.broadcast_to(term.astype(jnp.float32), x.shape),
-        **arrays,
-        activation=options.activation,
-        epsilon=options.epsilon,
-        dtype=options.dtype,
-        implementation=implementation,
-    )[0]
+    with path.recording(weighs=False):  # The choice has been made.
+        return add_layer_norm(
+            x,
+            None if term is None else jnp.broadcast_to(term.astype(jnp.float32), x.shape),
+            **arrays,
+            activation=options.activation,
+            epsilon=options.epsilon,
+            dtype=options.dtype,
+            implementation=implementation,
+        )[0]
 
 
 def _run_plain(

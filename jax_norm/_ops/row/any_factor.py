@@ -5,13 +5,15 @@ of any scalars. No built kernel has such a norm, so its marker always becomes a 
 """
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jax_norm._ops import marker, path
+from jax_norm._ops import cost, marker, path
 from jax_norm._ops.activation import Activation, activate
 from jax_norm._ops.checks import Implementation
 from jax_norm._ops.moments import measure
@@ -56,8 +58,13 @@ def _plain(
     """For a marker whose region could not be generated."""
     axes = tuple(range(x.ndim - len(axis), x.ndim))
     is_split = {"x sharded over a normalized axis": sharding.splits_any(x, axes)}
+    width = math.prod(x.shape[axes[0] :])
+
+    def describe() -> cost.Rows:
+        return cost.Rows(x.size // width, width, x.dtype.itemsize, centered, int("scale" in arrays))
+
+    path.choose(implementation, x, np.dtype(np.float32), is_split, describe)
     x = x.astype(jnp.float32)
-    path.uses_kernels(implementation, x, x.dtype, False, is_split)
     mean, variance, _ = measure(x, axes, centered=centered)
     y = (x - mean) * evaluate(factor, operands_of_factor(variance, arrays), 1)["0"]
     scale, bias = (

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from jax.core import ShapedArray
 
-from jax_norm._ops import path
+from jax_norm._ops import cost
 from jax_norm._ops.row import reference
 from jax_norm._ops.row.arrays import PARAMETER_GRADIENTS, PARAMETERS, PRIMAL
 from jax_norm._primitive.kernel import Arrays, Call, Kernel, Names, Partition, Shard, resized
@@ -57,14 +57,14 @@ def _workspace_bytes(
     return native.row.workspace_bytes(sizes, sum(name in PARAMETER_GRADIENTS for name in results))
 
 
-def _for_xla(call: Call, size: int) -> Call | None:
+def _for_xla(call: Call, x: ShapedArray) -> Call | None:
     options: Any = call.options
     if "stats" in call.results or "seeds" in call.operands:  # It serves backward, or has dropout.
         return None
     if options.centered and "residual" in call.operands:  # XLA would need three launches.
         return None
     is_one_launch = not options.centered and call.results == ("y",)
-    if size > (path.SMALL_FOR_ONE_LAUNCH if is_one_launch else path.SMALL_FOR_TWO_LAUNCHES):
+    if x.size > (cost.SMALL_FOR_ONE_LAUNCH if is_one_launch else cost.SMALL_FOR_TWO_LAUNCHES):
         return None
     return dataclasses.replace(call, options=dataclasses.replace(options, one_pass=True))
 

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_norm._ops import checks, path
+from jax_norm._ops import checks, cost, path
 from jax_norm._ops.activation import Activation
 from jax_norm._ops.checks import Implementation
 from jax_norm._ops.row import dropout, passes, reference
@@ -77,9 +77,24 @@ def run(
         NOT_LAST: first is None,
         "x sharded over a normalized axis": sharding.splits_any(x, axes),
     }
-    if path.uses_kernels(implementation, x, options.wide, mask is not None, obstacles):
+    parameters = [inputs[name].shape for name in PARAMETERS if name in inputs]
+
+    def describe() -> cost.Rows | None:
+        """XLA is far slower at dropout."""
+        width = math.prod(x.shape[first:])
+        tables = max((math.prod(shape[:first]) for shape in parameters), default=0)
+        return (
+            None
+            if "seeds" in inputs
+            else cost.Rows(x.size // width, width, x.dtype.itemsize, centered, tables)
+        )
+
+    if (
+        not path.choose(implementation, x, options.wide, obstacles, describe).reason
+        and mask is None
+    ):
         assert first is not None
-        layout = _Layout.of(x.shape, first, [inputs[n].shape for n in PARAMETERS if n in inputs])
+        layout = _Layout.of(x.shape, first, parameters)
         run_path = functools.partial(_run_kernels, options, layout, implementation == "cuda")
     else:
         run_path = functools.partial(_run_plain, options, axes, mask)

@@ -13,7 +13,7 @@ from jax_norm._codegen import compiler
 from jax_norm._ops import marker
 from jax_norm._primitive.extension import Unavailable
 from jax_norm._region.from_jaxpr import inside_shard_map_of, name_of
-from jax_norm._rewrite import layout
+from jax_norm._rewrite import decide, layout
 from jax_norm._rewrite.annotations import AnnotatedGraph
 from jax_norm._rewrite.graph import Graph, variables
 from jax_norm._rewrite.recognise import algebra, emit, inline, proof
@@ -33,6 +33,11 @@ class NearMiss(NamedTuple):
 
     eqn: JaxprEqn  # Where the two meet.
     reason: str
+    norm: str | None = None  # Its name, if it is a norm that XLA runs faster.
+
+
+class _Loses(Exception):
+    """The cost model leaves the norm to XLA. Its arguments are those of a `NearMiss`."""
 
 
 class _Candidate(NamedTuple):
@@ -44,27 +49,27 @@ class _Candidate(NamedTuple):
 
 
 def recognise(
-    eqns: list[JaxprEqn], outvars: Sequence[Any], keeps_names: bool
+    eqns: list[JaxprEqn], outvars: Sequence[Any], keeps_names: bool, mapped: int
 ) -> tuple[list[JaxprEqn], list[NearMiss]]:
     """The equations, with a marker for every norm that it can prove."""
     if not any(map(inline.has_sum, eqns)):
         return eqns, []
     inlined = inline.Inlined(eqns)
     graph = AnnotatedGraph(inlined.eqns, outvars, keeps_names)
-    misses: dict[JaxprEqn, str] = {}
+    misses: dict[JaxprEqn, NearMiss] = {}
     trace = functools.cache(_trace)  # Equal layers have equal replacements.
     for eqn in graph.eqns():
         for x in summed_arrays(graph, eqn) if eqn in graph else ():
-            if eqn in graph and (miss := _Search(graph, x, trace).run(eqn)):
-                misses.setdefault(*miss)
-    left = [NearMiss(*pair) for pair in misses.items() if pair[0] in graph]
+            if eqn in graph and (miss := _Search(graph, x, trace, mapped).run(eqn)):
+                misses.setdefault(miss.eqn, miss)
+    left = [miss for eqn, miss in misses.items() if eqn in graph]
     return inlined.restored(graph.annotated()) if graph.is_edited else eqns, left
 
 
 class _Search:
-    def __init__(self, graph: Graph, x: Any, trace: Callable[..., Any]) -> None:
+    def __init__(self, graph: Graph, x: Any, trace: Callable[..., Any], mapped: int) -> None:
         self.graph, self.x, self.trace, self.values = graph, x, trace, Values(graph, x)
-        self.has_second_moment = False
+        self.mapped, self.has_second_moment = mapped, False
 
     def run(self, start: JaxprEqn) -> NearMiss | None:
         miss = None
@@ -81,6 +86,8 @@ class _Search:
                 self._replace(self._longest(y), eqn)
             except NotProved as error:
                 return NearMiss(eqn, str(error) or "its scale or bias cannot be separated")
+            except _Loses as loss:
+                return NearMiss(eqn, *loss.args)
             return None
         return miss
 
@@ -200,9 +207,12 @@ class _Search:
         )
         types = tuple((number, var.aval) for number, var in operands.items())
         jaxpr = self.trace(replacement, self.x.aval, types, found.y.aval)
-        for eqn in jaxpr.eqns:
-            if eqn.primitive is marker.primitive and eqn.params["norm"].obstacle:
-                raise NotProved(eqn.params["norm"].obstacle)
+        for eqn in (eqn for eqn in jaxpr.eqns if eqn.primitive is marker.primitive):
+            norm = eqn.params["norm"]
+            if norm.obstacle:
+                raise NotProved(norm.obstacle)
+            if reason := decide.choice_for(self.graph, eqn, self.x, found.y, self.mapped).reason:
+                raise _Loses(reason, norm.op.name)
         if not all(map(have_one_type, jaxpr.outvars, results)):
             raise NotProved("a kernel's results would have another type or sharding")
         new = inline.instantiate(jaxpr, [self.x, *operands.values()], results, source)

@@ -135,8 +135,9 @@ std::optional<Plan> lay_out(const Problem& problem, const Device& device, Mode m
   plan.counts_values = problem.counts_values;
   plan.planar = problem.shape.inner > 1;
   plan.ragged = plan.planar && problem.shape.inner % problem.vector_size != 0;
-  const bool fits = divide_work(plan) && lay_out_walk(plan) &&
-                    lay_out_shared_memory(plan, problem, device) && share_out_slabs(plan, device);
+  const bool fits = (problem.may_cooperate || !plan.cooperative()) && divide_work(plan) &&
+                    lay_out_walk(plan) && lay_out_shared_memory(plan, problem, device) &&
+                    share_out_slabs(plan, device);
   return fits ? std::optional(plan) : std::nullopt;
 }
 

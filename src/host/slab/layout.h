@@ -38,6 +38,7 @@ struct Problem {
   int copies = 1;      // `shape` counts the copies as channels.
   bool counts_values = false;  // Each partial comes with its number of values.
   bool is_generated = false;   // A generated Op has no kernel for short-lived blocks.
+  bool may_cooperate = true;   // Blocks may wait for each other.
   auto operator<=>(const Problem&) const = default;
 };
 

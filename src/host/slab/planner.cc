@@ -8,8 +8,9 @@
 namespace jax_norm::slab {
 namespace {
 
-// The cost model, in microseconds and bytes. It only has to rank one problem's plans. The figures
-// are fitted to an H100, and other chips scale them by their multiprocessors and L2.
+// The cost model, in microseconds and bytes. It ranks one problem's plans, and
+// jax_norm/_ops/cost.py builds on it. The figures are fitted to an H100, and other chips scale them
+// by their multiprocessors and L2.
 constexpr double kDramRate = 22e3;    // One multiprocessor's share of DRAM, in bytes a microsecond.
 constexpr double kSoloRate = 62e3;    // What a multiprocessor moves if it has DRAM to itself.
 constexpr double kTileIssue = 0.125;  // One pass over a tile of kMaxWarps warps, with two arrays.
@@ -62,48 +63,6 @@ double dram_penalty(const Problem& problem, const Plan& plan, double bytes) {
   return 1 + waste / run + drift + (in_work < row ? in_rounds : 0);
 }
 
-double estimate(const Problem& problem, const Device& device, const Plan& plan) {
-  const bool is_fused = plan.mode == Mode::kFused;
-  const int passes = is_fused ? 2 : 1;
-  const double blocks_each = ceil_div(plan.blocks(), device.multiprocessors);
-  const double waves = plan.rounds * std::ceil(blocks_each / plan.side_by_side);
-
-  const Shape& shape = problem.shape;
-  const double vectors =
-      1.0 * shape.samples * shape.outer * shape.channels * shape.inner / plan.vector_size;
-  const int applied = plan.mode == Mode::kReduce ? 0 : problem.late_bytes + problem.written_bytes;
-  const double unpinned = is_fused ? 1 - static_cast<double>(plan.pinned) / plan.tiles : 0;
-  const double reread = unpinned * vectors * problem.kept_bytes;
-  const double moved = vectors * (problem.kept_bytes + applied) + kSecondRead * reread +
-                       std::max(reread - kL2Share * device.l2_bytes * waves, 0.0);
-  const double bytes = moved * dram_penalty(problem, plan, moved);
-  const bool is_thin = plan.warps * plan.side_by_side <= kMinWarps;
-  const double dram =
-      bytes / (kDramRate * device.multiprocessors) * (1 + kThin * is_thin * unpinned);
-
-  // A last tile that only some rows have costs between nothing and a whole one.
-  const double extra = 1.0 * plan.extra_rows / (plan.blocks_per_slab * plan.block_rows());
-  const double tiles = (plan.tiles + plan.whole_tiles + extra) / 2;
-  const double walkers = 1.0 * plan.slab_channels / plan.vector_channels() * plan.block_rows();
-  // A narrow vector takes no fewer instructions than a full one.
-  const double arrays =
-      1.0 * (problem.kept_bytes + applied) / slot_bytes(plan.vector_size * problem.element_bytes);
-  const double split = kSplitIssue / (16 * (plan.planar ? plan.warp_rows : plan.lanes));
-  const double issue = kTileIssue * arrays / 2 * (1 + split) * passes * plan.warps / kMaxWarps;
-  const double tile = std::max(walkers * bytes / vectors / kSoloRate, issue);
-  const double busiest =
-      tiles * std::max(plan.rounds * blocks_each * tile, waves * kTileLatency * passes);
-
-  double overhead = kSlabOverhead + kWarpOverhead * plan.warps;
-  if (plan.blocks_per_slab > 1 && plan.mode != Mode::kApply) {
-    overhead +=
-        kMeeting * (is_fused ? 1 : 3) + kPartialRead * plan.blocks_per_slab * plan.slab_channels;
-  }
-  if (plan.copies > 1 && plan.mode != Mode::kApply) overhead += kMeeting;
-  // The two limits overlap, but not perfectly.
-  return std::hypot(dram, busiest) + waves * overhead;
-}
-
 std::set<int> lane_counts(const Problem& problem) {
   const Shape& shape = problem.shape;
   const bool planar = shape.inner > 1;
@@ -140,6 +99,52 @@ std::optional<Plan> make_short_lived(const Problem& problem, const Device& devic
 }
 
 }  // namespace
+
+int64_t count_waves(const Device& device, const Plan& plan) {
+  return plan.rounds * ceil_div(ceil_div(plan.blocks(), device.multiprocessors), plan.side_by_side);
+}
+
+double estimate(const Problem& problem, const Device& device, const Plan& plan) {
+  const bool is_fused = plan.mode == Mode::kFused;
+  const int passes = is_fused ? 2 : 1;
+  const double blocks_each = ceil_div(plan.blocks(), device.multiprocessors);
+  const double waves = count_waves(device, plan);
+
+  const Shape& shape = problem.shape;
+  const double vectors =
+      1.0 * shape.samples * shape.outer * shape.channels * shape.inner / plan.vector_size;
+  const int applied = plan.mode == Mode::kReduce ? 0 : problem.late_bytes + problem.written_bytes;
+  const double unpinned = is_fused ? 1 - static_cast<double>(plan.pinned) / plan.tiles : 0;
+  const double reread = unpinned * vectors * problem.kept_bytes;
+  const double moved = vectors * (problem.kept_bytes + applied) + kSecondRead * reread +
+                       std::max(reread - kL2Share * device.l2_bytes * waves, 0.0);
+  const double bytes = moved * dram_penalty(problem, plan, moved);
+  const bool is_thin = plan.warps * plan.side_by_side <= kMinWarps;
+  const double dram =
+      bytes / (kDramRate * device.multiprocessors) * (1 + kThin * is_thin * unpinned);
+
+  // A last tile that only some rows have costs between nothing and a whole one.
+  const double extra = 1.0 * plan.extra_rows / (plan.blocks_per_slab * plan.block_rows());
+  const double tiles = (plan.tiles + plan.whole_tiles + extra) / 2;
+  const double walkers = 1.0 * plan.slab_channels / plan.vector_channels() * plan.block_rows();
+  // A narrow vector takes no fewer instructions than a full one.
+  const double arrays =
+      1.0 * (problem.kept_bytes + applied) / slot_bytes(plan.vector_size * problem.element_bytes);
+  const double split = kSplitIssue / (16 * (plan.planar ? plan.warp_rows : plan.lanes));
+  const double issue = kTileIssue * arrays / 2 * (1 + split) * passes * plan.warps / kMaxWarps;
+  const double tile = std::max(walkers * bytes / vectors / kSoloRate, issue);
+  const double busiest =
+      tiles * std::max(plan.rounds * blocks_each * tile, waves * kTileLatency * passes);
+
+  double overhead = kSlabOverhead + kWarpOverhead * plan.warps;
+  if (plan.blocks_per_slab > 1 && plan.mode != Mode::kApply) {
+    overhead +=
+        kMeeting * (is_fused ? 1 : 3) + kPartialRead * plan.blocks_per_slab * plan.slab_channels;
+  }
+  if (plan.copies > 1 && plan.mode != Mode::kApply) overhead += kMeeting;
+  // The two limits overlap, but not perfectly.
+  return std::hypot(dram, busiest) + waves * overhead;
+}
 
 std::vector<Choice> block_shapes(const Problem& problem) {
   std::vector<Choice> choices;

@@ -13,6 +13,12 @@ namespace jax_norm::slab {
 // slabs than the device has multiprocessors.
 std::optional<Plan> make_plan(const Problem& problem, const Device& device, Mode mode);
 
+// In microseconds.
+double estimate(const Problem& problem, const Device& device, const Plan& plan);
+
+// How many slabs a block's place on the chip serves, one after another.
+int64_t count_waves(const Device& device, const Plan& plan);
+
 // The lanes, warps and bands that make_plan considers.
 std::vector<Choice> block_shapes(const Problem& problem);
 

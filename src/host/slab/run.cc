@@ -18,6 +18,24 @@ std::optional<slab::Plan> plan_for(const SlabCall& call, const Device& device, M
                     device, mode);
 }
 
+// Blocks that wait for each other cannot start until all have a place, so such a launch leaves a
+// margin of multiprocessors to other streams. Any other launch may use all of them.
+std::optional<slab::Plan> fused_plan(const slab::Problem& problem, const Device& device,
+                                     int margin) {
+  const auto make = [&] {
+    Device share = device;
+    share.multiprocessors -= margin;
+    const auto in_share = slab::make_plan(problem, share, Mode::kFused);
+    slab::Problem alone = problem;
+    alone.may_cooperate = false;
+    const auto on_all = margin > 0 ? slab::make_plan(alone, device, Mode::kFused) : std::nullopt;
+    const bool is_faster = on_all && in_share &&
+                           estimate(problem, device, *on_all) < estimate(problem, share, *in_share);
+    return is_faster ? on_all : in_share;
+  };
+  return remembered(make, problem, device, margin);
+}
+
 // This must be known before launching: a refused launch would end the recording of a CUDA graph.
 bool are_all_resident(Kernel kernel, const slab::Plan& plan, const Device& real) {
   const auto query = [&] {
@@ -49,8 +67,6 @@ Error run_split(const SlabCall& call, const Device& device, Mode mode) {
 
 Error run_slabs(Call& attributes, const SlabCall& call, Mode mode) {
   const Device &real = call.device, device = device_to_plan_for(real);
-  // The multiprocessors that a fused launch leaves to other streams. Its blocks may wait for each
-  // other, and then it cannot start until all of them have a place.
   const int margin = attributes.optional_attribute<int32_t>("margin").value_or(
       attributes.flag("several_devices") ? device.multiprocessors / kMultiprocessorsPerFreeOne : 0);
   if (Error error = attributes.error(); error.failure()) return error;
@@ -61,9 +77,7 @@ Error run_slabs(Call& attributes, const SlabCall& call, Mode mode) {
   }
   if (mode != Mode::kFused) return run_split(call, device, mode);
 
-  Device share = device;
-  share.multiprocessors -= margin;
-  if (const std::optional<slab::Plan> plan = plan_for(call, share, mode)) {
+  if (const std::optional<slab::Plan> plan = fused_plan(call.problem, device, margin)) {
     if (!plan->cooperative() ||
         (device.has_cooperative_launch && are_all_resident(call.kernel_for(*plan), *plan, real))) {
       return from_cuda(call.launch({*plan, call.workspace, call.stream}));

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from jax.core import ShapedArray
+
 from jax_norm._codegen import attributes
 from jax_norm._codegen.row.printer import source_of
 from jax_norm._codegen.row.spec import spec_of
-from jax_norm._ops import path
+from jax_norm._ops import cost
 from jax_norm._ops.region import options as region_options
 from jax_norm._ops.region.row.arrange import TARGET, arrange
 from jax_norm._ops.region.row.options import RowOptions, reference
@@ -38,14 +40,14 @@ def _workspace_bytes(
     return native.row.workspace_bytes(native.row.Shape(*sizes, shape[-1]), sums, reductions)
 
 
-def _for_xla(call: Call, size: int) -> Call | None:
+def _for_xla(call: Call, x: ShapedArray) -> Call | None:
     """A forward call that keeps no statistics has no backward pass."""
     options: Any = call.options
     results = dict(options.program.results)
-    is_inference = not (options.is_backward or call.is_arranged) and not any(
+    is_inference = not options.is_backward and not any(
         options.program.nodes[results[name]].op in ("row_sum", "variance") for name in call.results
     )
-    return call if is_inference and size <= path.SMALL_FOR_TWO_LAUNCHES else None
+    return call if is_inference and x.size <= cost.SMALL_FOR_TWO_LAUNCHES else None
 
 
 def _generate(

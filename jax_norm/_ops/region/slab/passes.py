@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jax_norm._codegen.slab.spec import vector_axis
-from jax_norm._ops.group.passes import fits_a_block
+from jax_norm._ops.cost import fits_a_block
 from jax_norm._ops.region.options import Type
 from jax_norm._ops.region.passes import Description, Passes, Programs, types_of_call
 from jax_norm._ops.region.slab.options import SlabOptions

@@ -9,10 +9,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
 
 from jax_norm._codegen import attributes
 from jax_norm._codegen.slab.printer import source_of
 from jax_norm._codegen.slab.spec import spec_of
+from jax_norm._ops import cost
 from jax_norm._ops.moments import Moments
 from jax_norm._ops.region import options as region_options
 from jax_norm._ops.region.slab import pool, stages
@@ -44,6 +46,12 @@ def _workspace_bytes(
 ) -> int:
     pairs = max(math.ceil(len(options.program.having("row_sum")) / 2), 1)
     return native.slab_region_workspace_bytes(pairs, math.prod(options.channels_shape(shape)))
+
+
+def _is_cliff(options: SlabOptions, x: ShapedArray) -> bool:
+    outer = -2 - options.outer_axes
+    shape = math.prod(x.shape[:outer]), math.prod(x.shape[outer:-2]), *x.shape[-2:]
+    return cost.is_cliff(cost.Slabs(shape, max(x.dtype.itemsize, 2), options.group, True))
 
 
 def _generate(
@@ -106,6 +114,7 @@ run_program = Primitive(
         _workspace_bytes,
         Partition(_has_whole_channels, _run_on_shard),
         _exceeded_limit,
+        is_cliff=_is_cliff,
         cooperative=True,
         writes_output=True,
         with_axis=region_options.with_axis,

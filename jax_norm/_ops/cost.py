@@ -1,0 +1,171 @@
+"""The cost model: what a norm takes on each path, and so which path it gets.
+
+Times are microseconds for forward and backward together, from bytes and launches. They are fitted
+to an H100, and every GPU gets the same choices. docs/performance.md describes the model.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+
+from jax_norm._primitive import extension
+from jax_norm._primitive.kernel import is_symbolic
+
+_BYTES_A_MICROSECOND = 3e6
+_H100 = 132, 227 << 10, 50 << 20  # Multiprocessors, shared memory, L2.
+
+# With no gradient, XLA is as fast as the kernels up to so many elements: where it too makes one
+# launch of a norm, and where it needs two.
+SMALL_FOR_ONE_LAUNCH = 2**22
+SMALL_FOR_TWO_LAUNCHES = 2**16
+
+# XLA needs about four launches for a norm of plain rows, and otherwise about eight.
+_FEW_LAUNCHES, _MANY_LAUNCHES = 5.5, 11.0
+
+# XLA reduces up to so many values in a plain loop, which needs no launch of its own.
+_LOOPED_VALUES = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Slabs:
+    """A batch, group or instance norm of (samples, outer, channels, inner)."""
+
+    shape: tuple[int, ...]
+    itemsize: int
+    group: int
+    has_parameters: bool
+
+    def repeated(self, times: int) -> "Slabs":
+        return dataclasses.replace(self, shape=(times * self.shape[0], *self.shape[1:]))
+
+    def on_xla(self) -> float:
+        _, outer, channels, inner = self.shape
+        values, is_rows = outer * inner * self.group, outer == 1 or self.group == channels
+        is_simple = values <= _LOOPED_VALUES or (is_rows and not self.has_parameters)
+        launches = _FEW_LAUNCHES if is_simple else _MANY_LAUNCHES
+        floor = _floor(math.prod(self.shape) * self.itemsize)
+        return launches + _xla_over_floor(values, self.itemsize, centered=True) * floor
+
+    def on_kernels(self) -> float:
+        if fits_a_block(self.group, self.shape[-1]):
+            return _fused_slabs(self.shape, self.itemsize, self.group)
+        # The split kernels read more, and XLA pools each channel's statistics between them.
+        pooling = _MANY_LAUNCHES + _floor(16 * self.shape[0] * self.shape[2])
+        return 1.3 * _fused_slabs(self.shape, self.itemsize, 1) + pooling
+
+    def as_rows(self) -> "Rows | None":
+        """The same norm on the row kernels, if the elements of each group are adjacent."""
+        samples, outer, channels, inner = self.shape
+        if outer > 1 and self.group < channels:
+            return None
+        groups = channels // self.group
+        width, tables = outer * self.group * inner, groups * self.has_parameters
+        return Rows(samples * groups, width, self.itemsize, True, tables, spreads=outer * inner > 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """A layer or RMS norm.
+
+    Attributes:
+      tables: The number of different rows that the scale and bias have, or 0 without them.
+      spreads: Whether XLA must first repeat each channel's parameters along those rows.
+    """
+
+    rows: int
+    width: int
+    itemsize: int
+    centered: bool
+    tables: int
+    spreads: bool = False
+
+    def repeated(self, times: int) -> "Rows":
+        return dataclasses.replace(self, rows=times * self.rows)
+
+    def on_xla(self) -> float:
+        for_parameters = (4.5 if self.centered else 1.5) * bool(self.tables)
+        over_floor = _xla_over_floor(self.width, self.itemsize, self.centered)
+        return _FEW_LAUNCHES + for_parameters + over_floor * self._floor
+
+    def on_kernels(self) -> float:
+        is_ragged, is_narrow = self.width % 4 != 0, self.width <= 32  # Ragged rows split vectors.
+        launches = 4.8 + 5.5 * is_ragged
+        if self.tables:
+            launches += 1.2 + 2 * is_ragged + 10 * self.spreads
+
+        # A thread has 16 elements. In a narrow row those are adjacent, so a warp's loads scatter.
+        threads = self.rows * math.ceil((self.width + 3 * is_ragged) / 16)
+        scattered = is_narrow * max(min(self.width, 16) * self.itemsize / 16 - 1, 0)
+        a_thread = (150e-6 if is_narrow else 95e-6) if is_ragged else 35e-6
+        work = max((1.1 + 0.3 * scattered) * self._floor, threads * a_thread)
+
+        # Each table has blocks of its own, and is read and summed in float32.
+        return launches + work + self.tables * 4e-3 + _floor(12 * self.tables * self.width)
+
+    @property
+    def _floor(self) -> float:
+        return _floor(self.rows * self.width * self.itemsize)
+
+
+def prefers_xla(norm: Slabs | Rows, as_run: Slabs | Rows | None = None) -> bool:
+    """`as_run` is the same norm as the kernels would run it, if that differs."""
+    return norm.on_xla() < (as_run or norm).on_kernels()
+
+
+def prefers_rows(norm: Slabs | Rows, rows: Rows) -> bool:
+    return rows.on_kernels() < norm.on_kernels()
+
+
+def is_cliff(norm: Slabs) -> bool:
+    """Whether XLA is far faster. This is for sizes that only become known while lowering."""
+    return 1.5 * norm.on_xla() + 10 < norm.on_kernels()
+
+
+def fits_a_block(group: int, inner: int) -> bool:
+    """Whether a block's threads span a group's channels, in any dtype."""
+    return group <= 256 if inner > 1 else math.lcm(group, 4) <= 128
+
+
+def count_mapped(x: Any) -> int:
+    """How many such arrays the vmaps around x process at once. A jit hides those outside it."""
+    whole = x
+    while isinstance(inner := getattr(whole, "val", getattr(whole, "primal", None)), jax.Array):
+        whole = inner
+    if whole is x or is_symbolic(whole.shape):
+        return 1
+    return max(whole.size // max(x.size, 1), 1)
+
+
+def _floor(x_bytes: int) -> float:
+    """Forward and backward move x's size at least five times."""
+    return 5 * x_bytes / _BYTES_A_MICROSECOND
+
+
+def _xla_over_floor(values: int, itemsize: int, centered: bool) -> float:
+    """The least that XLA was seen to need, where so many values share their statistics."""
+    if values <= 64:
+        return 3.0 if values % 4 and itemsize == 2 else 2.3
+    return 1.9 if centered else 1.6
+
+
+@functools.lru_cache(maxsize=1024)
+def _fused_slabs(shape: tuple[int, ...], itemsize: int, group: int) -> float:
+    """The launch planner's estimate, to which each wave of slabs adds its latency."""
+    native = extension.register()
+    if isinstance(native, str):  # Lowering will say that there are no kernels.
+        return 0
+    slab, device = native.slab, native.Device(*_H100)
+    vectors = slab.choose_vectorization(slab.Shape(*shape), itemsize, True)
+    size = vectors.vector_size
+    total = 3.5 + 3.5 * (shape[-1] > 1 and shape[-1] % size != 0)  # Ragged planes start slowly.
+    for inputs in (1, 2):
+        moved = inputs * max(size * itemsize, 4), 0, size * itemsize
+        problem = slab.Problem(vectors.shape, size, itemsize, *moved, False, group, vectors.copies)
+        plan = slab.make_plan(problem, device, slab.Mode.FUSED)
+        if plan is None:
+            return math.inf
+        total += 0.75 * slab.estimate(problem, device, plan) + 2 * slab.count_waves(device, plan)
+    return total
