@@ -10,7 +10,7 @@ BIN := $(VENV)/bin
 SOURCES := $(shell find src -type f)
 CUDA_JAX := $(if $(GPU),"jax[cuda13]")
 
-.PHONY: test test-compiled test-models test-gpu sanitize demo benchmark wheel lint format install clean FORCE
+.PHONY: test test-compiled test-models test-gpu test-other-gpus sanitize demo benchmark wheel lint format install clean FORCE
 
 test: install
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadgroup $(TESTS)
@@ -29,6 +29,13 @@ test-models:
 test-gpu: install
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadgroup -m gpu --require-gpu
 
+# It plans each launch as for another GPU, and runs it on the one that is here.
+test-other-gpus: install
+	for chip in A100 A10 L4 RTX5070; do \
+	  $(BIN)/python -m pytest -n auto --maxprocesses 4 -m gpu --require-gpu --plan-for $$chip \
+	    tests/ops tests/device/test_random.py tests/device/test_*regions.py || exit; \
+	done
+
 sanitize: install
 	for tool in memcheck racecheck; do \
 	  compute-sanitizer --tool $$tool --error-exitcode 1 --report-api-errors no \
@@ -45,6 +52,7 @@ benchmark: install
 	$(BIN)/python -m benchmarks.shapes --seeds 0 1
 	$(BIN)/python -m benchmarks.models
 	$(BIN)/python -m benchmarks.zoo
+	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.rewriting
 
 wheel:

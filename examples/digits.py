@@ -1,4 +1,7 @@
-"""Trains a small ResNet on scikit-learn's handwritten digits, on every local device."""
+"""Trains a small ResNet on scikit-learn's handwritten digits, on every local device.
+
+The model is plain Flax, with a stock norm and a hand-written one. One line takes both.
+"""
 
 import argparse
 import functools
@@ -6,30 +9,36 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from tqdm import trange
 
-from jax_norm.linen import BatchNorm
+import jax_norm
 
 BATCH = 64
 
 
+class RMSNorm(nn.Module):
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
+        return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6) * scale
+
+
 class ResNet(nn.Module):
+    axis_name: str | None = None  # With several devices, statistics come from the whole batch.
+
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         conv = functools.partial(nn.Conv, kernel_size=(3, 3), use_bias=False)
-        # With several devices, statistics come from the whole batch.
-        axis_name = "devices" if jax.local_device_count() > 1 else None
-        norm = functools.partial(
-            BatchNorm, not train, momentum=0.9, axis_name=axis_name, activation="relu"
-        )
+        norm = functools.partial(nn.BatchNorm, not train, momentum=0.9, axis_name=self.axis_name)
         for width, stride in ((16, 1), (32, 2)):
-            x = norm()(conv(width, strides=stride)(x))
-            y = norm()(conv(width)(x))
-            x = norm()(conv(width)(y), residual=x)  # relu(norm(...) + x), in one kernel
+            x = nn.relu(norm()(conv(width, strides=stride)(x)))
+            y = nn.gelu(RMSNorm()(conv(width)(x)))
+            x = nn.relu(norm()(conv(width)(y)) + x)
         return nn.Dense(10)(x.mean((1, 2)))
 
 
@@ -38,10 +47,12 @@ def train(images: np.ndarray, labels: np.ndarray, epochs: int) -> Any:
     per_device = max(BATCH // devices, 1)
     steps = len(images) // (devices * per_device)
     optimizer = optax.adam(optax.cosine_decay_schedule(1e-2, epochs * steps))
+    model = ResNet("devices" if devices > 1 else None)
+    apply = jax_norm.accelerate(model.apply)  # The one line.
 
     @jax.pmap
     def start(images: jax.Array) -> Any:
-        variables = ResNet().init(jax.random.key(0), images, train=True)
+        variables = model.init(jax.random.key(0), images, train=True)
         return variables, optimizer.init(variables["params"])
 
     @functools.partial(jax.pmap, axis_name="devices")
@@ -50,7 +61,7 @@ def train(images: np.ndarray, labels: np.ndarray, epochs: int) -> Any:
 
         def loss_of(params: Any) -> Any:
             given = variables | {"params": params}
-            logits, stats = ResNet().apply(given, images, train=True, mutable=["batch_stats"])
+            logits, stats = apply(given, images, train=True, mutable=["batch_stats"])
             return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), stats
 
         (loss, stats), grads = jax.value_and_grad(loss_of, has_aux=True)(variables["params"])
@@ -61,9 +72,11 @@ def train(images: np.ndarray, labels: np.ndarray, epochs: int) -> Any:
 
     first = np.arange(devices * per_device).reshape(devices, per_device)
     state = start(images[first])
+    variables = jax.tree.map(lambda copies: copies[0], jax.device_get(state[0]))
+    print(jax_norm.explain(ResNet().apply, variables, images[first[0]], train=True, mutable=True))
     program = step.lower(state, images[first], labels[first]).as_text()
-    path = "CUDA kernels" if "@jax_norm_batch" in program else "JAX path"
-    print(f"Batch norm runs on the {path}, on {devices} x {jax.devices()[0].device_kind}.")
+    path = "CUDA kernels" if "@jax_norm_" in program else "JAX path"
+    print(f"Here the norms run on the {path}, on {devices} x {jax.devices()[0].device_kind}.")
 
     rng = np.random.default_rng(0)
     with trange(epochs, unit="epoch") as progress:

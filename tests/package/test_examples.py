@@ -24,6 +24,7 @@ def run_example(name, **environment):
 def run_demo(**environment):
     output = run_example("digits.py", **environment)
     assert float(re.search(r"accuracy: ([\d.]+)%", output)[1]) >= 97
+    assert "6 of 6 norms reached a kernel" in output
     return output
 
 
