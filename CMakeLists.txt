@@ -62,8 +62,8 @@ execute_process(
 list(GET jaxlib 0 jaxlib_version)
 list(GET jaxlib 1 jaxlib_directory)
 
-# The kernels take most of the time, and do not depend on Python. So builds for several versions of
-# Python can share them.
+# The kernels take most of the time. They are compiled without Python's flags, so that a compiler
+# cache can share them among builds for several versions of Python.
 add_library(kernels OBJECT
   src/host/batch_norm/backward.cu
   src/host/batch_norm/forward.cu

@@ -82,29 +82,26 @@ def measure(calls: Sequence[Call], all_compiled: Any, gpu: Any) -> list[Row]:
     finally:
         all_compiled.wait()
     rows = []
-    for start in range(0, len(calls), _AT_ONCE):
-        own = calls[start : start + _AT_ONCE]
-        with gpu:
-            times = iter(
-                timing.kernel_times([w for call in own for w in workloads(call, steps[call])])
-            )
-        for call in own:
-            pair = [next(times) for _ in steps[call]]
-            rows.append(
-                Row(call, 'target="jax_norm_' in steps[call][0].as_text(), pair[0], pair[-1])
-            )
+    with gpu:
+        for start in range(0, len(calls), _AT_ONCE):
+            own = calls[start : start + _AT_ONCE]
+            timed = [workload for call in own for workload in workloads(call, steps[call])]
+            times = iter(timing.kernel_times(timed))
+            for call in own:
+                pair = [next(times) for _ in steps[call]]
+                is_kernel = 'target="jax_norm_' in steps[call][0].as_text()
+                rows.append(Row(call, is_kernel, pair[0], pair[-1]))
     return rows
 
 
 def in_workers(calls: Sequence[Call]) -> list[Row]:
     """Compiling takes far longer than timing, so workers compile, and then take turns."""
-    count, context = (
-        min(len(os.sched_getaffinity(0)), _MOST_WORKERS, len(calls)),
-        multiprocessing.get_context("spawn"),
-    )
+    count = min(len(os.sched_getaffinity(0)), _MOST_WORKERS, len(calls))
+    context = multiprocessing.get_context("spawn")
     with (
         context.Manager() as manager,
-        concurrent.futures.ProcessPoolExecutor(count, context) as pool,
+        # A worker exits after its turn, which frees its share of the GPU's memory.
+        concurrent.futures.ProcessPoolExecutor(count, context, max_tasks_per_child=1) as pool,
     ):
         shared = manager.Barrier(count), manager.Lock()
         jobs = [pool.submit(measure, calls[i::count], *shared) for i in range(count)]

@@ -12,18 +12,18 @@ environment() {
 
 # What CUDA 12 builds runs on the drivers of CUDA 12 and 13.
 # The sysroot has the oldest glibc that the wheels run on.
-environment tools cuda-nvcc=12.9 gxx_linux-64=13 sysroot_linux-64=2.28 cmake ninja patchelf
+environment tools cuda-nvcc=12.9 gxx_linux-64=13 sysroot_linux-64=2.28 ccache cmake ninja patchelf
 environment python3.11 python=3.11 pip
 environment python3.12 python=3.12 pip
 
 export PATH=$work/tools/bin:$PATH
 export CXX=x86_64-conda-linux-gnu-g++ CUDAHOSTCXX=x86_64-conda-linux-gnu-g++ CUDACXX=nvcc
 export LDFLAGS="-static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL"
+export CMAKE_CUDA_COMPILER_LAUNCHER=ccache CCACHE_DIR=$work/ccache # The kernels compile only once.
 export JAX_NORM_CUDA_ARCHITECTURES="80;90;100;120"
 
 rm -rf "$work/raw"
 for python in python3.12 python3.11; do
-  # The build folder is shared, so the kernels compile only once.
   "$work/$python/bin/python" -m pip wheel --no-deps -w "$work/raw" -C build-dir="$work/cmake" .
 done
 

@@ -21,9 +21,9 @@ with warnings.catch_warnings(record=True) as seen, jax.default_device(jax.device
         text = step.trace(x[:rows], r[:rows]).lower(lowering_platforms=("cuda",)).as_text()
 assert "@jax_norm_row_forward" in text and "residual" in text and "row_region" not in text
 (warning,) = seen
-assert "`cuda13` extra" in str(warning.message)
+assert "`cuda13` or `cuda12` extra" in str(warning.message)
 (row,) = jax_norm.explain(block, x, r).rows
-assert row.fused == ("add",) and "`cuda13` extra" in row.reason
+assert row.fused == ("add",) and "`cuda13` or `cuda12` extra" in row.reason
 """
 
 

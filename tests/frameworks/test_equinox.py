@@ -103,12 +103,13 @@ def test_under_vmap_each_norm_is_one_fused_kernel():
     model, state = model_of(eqx.nn)
     model = jax_norm.equinox.accelerate(model)
     rows = jax_norm.explain(apply, model, state, IMAGES).rows
-    assert [row.fused[:1] for row in rows] == [("relu",), ("silu",), (), ()]
+    moved = "channels-last layout"  # The add is the convolution's bias.
+    assert [row.fused for row in rows] == [("add", "relu", moved), ("silu", moved), (), ()]
     calls = custom_calls(
         jax.grad(lambda x: jax.tree.leaves(apply(model, state, x))[0].var()), IMAGES
     )
     shared = ["region"] * 2  # The last two norms share a kernel in each direction.
-    assert [call[0] for call in calls] == ["forward"] * 2 + shared + ["backward"] * 2
+    assert [call[0] for call in calls] == ["region", "forward", *shared, "backward", "region"]
 
 
 def test_accelerate_warns():

@@ -78,7 +78,8 @@ def assert_is_fused_block(block):
 
     @jax_norm.fuse
     def by_hand(x):
-        return norm(norm(x, activation="relu"), residual=norm(2 * x), activation="relu")
+        shortcut = norm(x @ X[:, 0, 0])
+        return norm(norm(x, activation="relu"), residual=shortcut, activation="relu")
 
     def calls_of(block):
         calls = custom_calls(jax.value_and_grad(lambda x: block(x).sum()), X)

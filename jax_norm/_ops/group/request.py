@@ -55,7 +55,7 @@ def run(
     shape = samples, math.prod(x.shape[1:axis]), channels, math.prod(x.shape[axis + 1 :])
     # On the row kernels, a sample's own parameters would grow to x's size.
     is_shared = (
-        all(len(array) == 1 for array in parameters.values()) and "pre_bias" not in parameters
+        all(array.shape[0] == 1 for array in parameters.values()) and "pre_bias" not in parameters
     )
     may_be_rows = mask is None and (is_shared or shape[1] == shape[3] == 1)
     norm = cost.Slabs(shape, x.dtype.itemsize, group, bool(parameters))
