@@ -22,14 +22,19 @@ export LDFLAGS="-static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL"
 export CMAKE_CUDA_COMPILER_LAUNCHER=ccache CCACHE_DIR=$work/ccache # The kernels compile only once.
 export JAX_NORM_CUDA_ARCHITECTURES="80;90;100;120"
 
-rm -rf "$work/raw"
+rm -rf "$work/raw" "$work/unpacked"
 for python in python3.12 python3.11; do
   "$work/$python/bin/python" -m pip wheel --no-deps -w "$work/raw" -C build-dir="$work/cmake" .
 done
 
-"$work/python3.12/bin/python" -m pip install -q auditwheel
+python=$work/python3.12/bin/python
+"$python" -m pip install -q auditwheel wheel
 for wheel in "$work"/raw/*.whl; do
-  # Without a compiler, the build would have left the kernels out and gone on.
-  "$work/python3.12/bin/python" -m zipfile -l "$wheel" | grep -c '_native.*\.so' >/dev/null
-  "$work/python3.12/bin/auditwheel" repair --plat manylinux_2_28_x86_64 --only-plat -w dist "$wheel"
+  "$python" -m wheel unpack -d "$work/unpacked" "$wheel"
+  # conda's compiler makes a library search the compiler's own folder at run time. This step also
+  # fails if the build has left the kernels out.
+  patchelf --remove-rpath "$work"/unpacked/*/jax_norm/_native*.so
+  "$python" -m wheel pack -d "$work/raw" "$work"/unpacked/*
+  rm -r "$work/unpacked"
+  "$python" -m auditwheel repair --plat manylinux_2_28_x86_64 --only-plat -w dist "$wheel"
 done
