@@ -5,6 +5,7 @@ import ctypes
 import functools
 import hashlib
 import pathlib
+import threading
 from typing import Any, Literal
 
 from jax_norm._codegen import cache
@@ -19,10 +20,15 @@ _OPTIONS: dict[str, Any] = {
 
 _pool = concurrent.futures.ThreadPoolExecutor(thread_name_prefix="jax_norm")
 
+# cuda.core swaps itself for another module while it is imported, so Python's own lock does not keep
+# a second thread from seeing half of it.
+_loading = threading.Lock()
+
 
 def require() -> str:
     """Returns a hash of the compiler's version and our headers, or raises `Unavailable`."""
-    outcome = _toolchain()
+    with _loading:
+        outcome = _toolchain()
     if isinstance(outcome, extension.Unavailable):
         raise outcome
     return outcome

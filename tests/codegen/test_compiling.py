@@ -5,6 +5,7 @@ import functools
 import math
 import pathlib
 import re
+import subprocess
 import sys
 import threading
 
@@ -92,3 +93,22 @@ def wait(barrier, *_):
     """A future that only ends once all have started."""
     pool = concurrent.futures.ThreadPoolExecutor(1)
     return pool.submit(lambda: bytes([barrier.wait(timeout=20)]))
+
+
+THREADS = """
+import concurrent.futures, sys, time
+from jax_norm._codegen import compiler
+
+def finds_all_of_it(delay):
+    time.sleep(delay / 50)
+    compiler.require()
+    return hasattr(sys.modules["cuda.core"], "Program")
+
+with concurrent.futures.ThreadPoolExecutor(32) as pool:
+    assert all(pool.map(finds_all_of_it, range(32)))
+"""
+
+
+@pytest.mark.once
+def test_threads_that_start_together_wait_for_the_compiler_to_load():
+    subprocess.run([sys.executable, "-c", THREADS], check=True)

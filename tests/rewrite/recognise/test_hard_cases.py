@@ -170,7 +170,9 @@ def test_fp8_saturates_only_where_the_function_clips(platform, dtype, clips):
     x = np.sign(normal(4, 64)) * f32([[0], [1], [2], [4]])  # No value lies near a rounding tie.
     scale = np.repeat(f32([1, 3, 0.5, 4 * limit]), 16)
     assert found_in(function, x, scale) == ["rms_norm"]
-    actual, expected = (jax.jit(f)(x, scale).astype(f32) for f in (accelerated(function), function))
+    actual = np.asarray(jax.jit(accelerated(function))(x, scale)).astype(f32)
+    with jax.default_device(jax.devices("cpu")[0]):  # On a GPU, XLA's fusion saturates regardless.
+        expected = np.asarray(function(x, scale)).astype(f32)
     assert np.isfinite(expected).all() == clips
     np.testing.assert_array_equal(actual, expected)
 
