@@ -22,11 +22,25 @@ _H100 = 132, 227 << 10, 50 << 20  # Multiprocessors, shared memory, L2.
 SMALL_FOR_ONE_LAUNCH = 2**22
 SMALL_FOR_TWO_LAUNCHES = 2**16
 
-# XLA needs about four launches for a norm of plain rows, and otherwise about eight.
+_LAUNCH = 2.0
+
+# XLA needs about four short launches for a norm of plain rows, and otherwise about eight.
 _FEW_LAUNCHES, _MANY_LAUNCHES = 5.5, 11.0
 
 # XLA reduces up to so many values in a plain loop, which needs no launch of its own.
 _LOOPED_VALUES = 32
+
+# XLA sums a parameter's gradient over up to so many rows in one short launch.
+_SHORT_COLUMN = 512
+
+# Both estimates can be off. The kernels must win by this share of their time beyond a small call's.
+_DOUBT, _SMALL_CALL = 0.12, 8.0
+
+# A row kernel's thread has so many elements, and its smallest block so many threads.
+_THREAD_ELEMENTS, _BLOCK_THREADS = 16, 96
+
+# A wider row needs a cluster of blocks, and one that is wider still is read twice.
+_BLOCK_WIDTH, _CLUSTER_WIDTH = 4096, 65536
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,16 +59,21 @@ class Slabs:
         _, outer, channels, inner = self.shape
         values, is_rows = outer * inner * self.group, outer == 1 or self.group == channels
         is_simple = values <= _LOOPED_VALUES or (is_rows and not self.has_parameters)
-        launches = _FEW_LAUNCHES if is_simple else _MANY_LAUNCHES
-        floor = _floor(math.prod(self.shape) * self.itemsize)
-        return launches + _xla_over_floor(values, self.itemsize, centered=True) * floor
+        launches = _FEW_LAUNCHES if is_simple else _MANY_LAUNCHES - _LAUNCH * is_rows
+        return launches + _xla_over_floor(values, self.itemsize, centered=True) * self._floor
 
     def on_kernels(self) -> float:
-        if fits_a_block(self.group, self.shape[-1]):
-            return _fused_slabs(self.shape, self.itemsize, self.group)
-        # The split kernels read more, and XLA pools each channel's statistics between them.
-        pooling = _MANY_LAUNCHES + _floor(16 * self.shape[0] * self.shape[2])
-        return 1.3 * _fused_slabs(self.shape, self.itemsize, 1) + pooling
+        samples, _, channels, inner = self.shape
+        if not fits_a_block(self.group, inner):
+            # The split kernels read more, and XLA pools each channel's statistics between them.
+            pooling = _MANY_LAUNCHES + _floor(16 * samples * channels)
+            return 1.3 * _fused_slabs(self.shape, self.itemsize, 1) + pooling
+        total = _fused_slabs(self.shape, self.itemsize, self.group) + 0.1 * self._floor
+        if inner == 1:
+            return total + 1.0 * (channels % 4 != 0)
+        # A block pools a group's planes one after another, and short planes waste its loads.
+        pooling = (_LAUNCH + 0.055 * self.group) * (self.group > 1)
+        return total + pooling + (1.4 + 0.1 * self._floor) * (inner < 16)
 
     def as_rows(self) -> "Rows | None":
         """The same norm on the row kernels, if the elements of each group are adjacent."""
@@ -64,6 +83,10 @@ class Slabs:
         groups = channels // self.group
         width, tables = outer * self.group * inner, groups * self.has_parameters
         return Rows(samples * groups, width, self.itemsize, True, tables, spreads=outer * inner > 1)
+
+    @property
+    def _floor(self) -> float:
+        return _floor(math.prod(self.shape) * self.itemsize)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,33 +109,48 @@ class Rows:
         return dataclasses.replace(self, rows=times * self.rows)
 
     def on_xla(self) -> float:
-        for_parameters = (4.5 if self.centered else 1.5) * bool(self.tables)
-        over_floor = _xla_over_floor(self.width, self.itemsize, self.centered)
-        return _FEW_LAUNCHES + for_parameters + over_floor * self._floor
+        launches = _FEW_LAUNCHES + (4.5 if self.centered else 1.5) * bool(self.tables)
+        if not self.centered and self.tables and self.rows > _SHORT_COLUMN:
+            launches += 3 * (self.width > 16)
+        elif not self.centered and self.width <= _LOOPED_VALUES:
+            launches -= _LAUNCH
+        return launches + _xla_over_floor(self.width, self.itemsize, self.centered) * self._floor
 
     def on_kernels(self) -> float:
         is_ragged, is_narrow = self.width % 4 != 0, self.width <= 32  # Ragged rows split vectors.
-        launches = 4.8 + 5.5 * is_ragged
-        if self.tables:
-            launches += 1.2 + 2 * is_ragged + 10 * self.spreads
+        has_half_vectors = self.itemsize == 2 and self.width % 8 == 4
+        is_wide, is_read_twice = self.width > _BLOCK_WIDTH, self.width > _CLUSTER_WIDTH
+        threads = self.rows * math.ceil((self.width + 3 * is_ragged) / _THREAD_ELEMENTS)
+        launches = 4.8 + 2.2 * has_half_vectors + 7 * is_ragged + 1.5 * is_wide + 7 * is_read_twice
 
-        # A thread has 16 elements. In a narrow row those are adjacent, so a warp's loads scatter.
-        threads = self.rows * math.ceil((self.width + 3 * is_ragged) / 16)
-        scattered = is_narrow * max(min(self.width, 16) * self.itemsize / 16 - 1, 0)
+        # In a narrow row a thread's elements are adjacent, so a warp's loads scatter.
+        scattered = is_narrow * max(min(self.width, _THREAD_ELEMENTS) * self.itemsize / 16 - 1, 0)
         a_thread = (150e-6 if is_narrow else 95e-6) if is_ragged else 35e-6
-        work = max((1.1 + 0.3 * scattered) * self._floor, threads * a_thread)
+        over_floor = 1.1 + 0.3 * scattered + 0.6 * is_read_twice
+        total = launches + max(over_floor * self._floor, threads * a_thread)
+        if not self.tables:
+            return total
 
-        # Each table has blocks of its own, and is read and summed in float32.
-        return launches + work + self.tables * 4e-3 + _floor(12 * self.tables * self.width)
+        # The parameters' gradients need a further launch if several blocks add to them.
+        total += 1.0 + _LAUNCH * (threads > _BLOCK_THREADS) + 2 * is_ragged + 8 * self.spreads
+        total += is_narrow * threads * (20e-6 + 100e-6 * is_ragged + 75e-6 * (self.tables > 1))
+        # Each table has blocks of its own, and is written, read and summed in float32.
+        return total + self.tables * 4e-3 + _floor(40 * self.tables * self.width)
 
     @property
     def _floor(self) -> float:
         return _floor(self.rows * self.width * self.itemsize)
 
 
-def prefers_xla(norm: Slabs | Rows, as_run: Slabs | Rows | None = None) -> bool:
-    """`as_run` is the same norm as the kernels would run it, if that differs."""
-    return norm.on_xla() < (as_run or norm).on_kernels()
+def prefers_xla(norm: Slabs | Rows, as_run: Slabs | Rows | None, may_fuse: bool) -> bool:
+    """Whether XLA is expected to be faster.
+
+    Args:
+      as_run: The same norm as the kernels would run it, if that differs.
+      may_fuse: Whether the kernel can take the norm's neighbours too, which counts as one launch.
+    """
+    ours = (as_run or norm).on_kernels()
+    return norm.on_xla() + _LAUNCH * may_fuse < ours + _DOUBT * max(ours - _SMALL_CALL, 0)
 
 
 def prefers_rows(norm: Slabs | Rows, rows: Rows) -> bool:
@@ -146,9 +184,11 @@ def _floor(x_bytes: int) -> float:
 
 def _xla_over_floor(values: int, itemsize: int, centered: bool) -> float:
     """The least that XLA was seen to need, where so many values share their statistics."""
+    if values <= 64 and not centered:
+        return 2.0
     if values <= 64:
         return 3.0 if values % 4 and itemsize == 2 else 2.3
-    return 1.9 if centered else 1.6
+    return (1.85 if centered else 1.45) + (0.3 + 0.2 * (values % 4 != 0)) * (itemsize == 2)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -28,6 +28,7 @@ class _Scope(NamedTuple):
     choices: list[Choice] | None = None
     weighs: bool = True
     outside: int = 1
+    may_fuse: bool = False
 
 
 _scope = contextvars.ContextVar("scope", default=_Scope())  # noqa: B039
@@ -35,14 +36,14 @@ _scope = contextvars.ContextVar("scope", default=_Scope())  # noqa: B039
 
 @contextlib.contextmanager
 def recording(weighs: bool, outside: int = 1) -> Iterator[list[Choice]]:
-    """Lists the choices that are made meanwhile.
+    """Lists the choices that are made meanwhile, for the rewriter.
 
     Args:
       weighs: Whether a norm that XLA runs faster is left to it.
       outside: The size of the vmaps around the calls that their arrays do not show.
     """
     choices: list[Choice] = []
-    token = _scope.set(_Scope(choices, weighs, outside))
+    token = _scope.set(_Scope(choices, weighs, outside, may_fuse=True))
     try:
         yield choices
     finally:
@@ -84,7 +85,7 @@ def choose(
         is_slower = (
             scope.weighs
             and not implementation
-            and cost.prefers_xla(norm, rows if as_rows else None)
+            and cost.prefers_xla(norm, rows if as_rows else None, scope.may_fuse)
         )
         choice = Choice(XLA_IS_FASTER if is_slower else None, as_rows)
     if scope.choices is not None:

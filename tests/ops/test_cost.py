@@ -40,6 +40,21 @@ def test_a_cliff_runs_as_rows_or_as_xlas_own_program(call):
         assert text == text_of(call, "xla") and "@jax_norm_" in text_of(call, "cuda")
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        Call("rms", (8, 32, 12)),
+        Call("rms", (72, 2, 40), "float16", has_parameters=True),
+        Call("layer", (102, 32313, 13), "float32", has_parameters=True),
+        Call("instance", (216984, 28, 4), "float32", axis=1, has_parameters=True),
+        Call("group", (212, 73, 4), "float16", axis=1, groups=1, has_parameters=True),
+    ],
+    ids=str,
+)
+def test_calls_that_were_measured_to_lose_are_left_to_xla(call):
+    assert text_of(call) == text_of(call, "xla")
+
+
 @pytest.mark.parametrize("case", SUITE, ids=str)
 def test_real_layers_keep_their_kernels(case):
     groups, axis = case.groups * (case.norm == "group"), 1 if case.channels_first else -1
