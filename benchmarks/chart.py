@@ -1,57 +1,39 @@
-"""Draws docs/speed.svg from the table of single layers in docs/performance.md."""
+"""Draws docs/speed.svg from the table of whole models in docs/performance.md."""
 
 import math
 import pathlib
 
-from benchmarks.cases import SUITE
-
 DOCS = pathlib.Path(__file__).parent.parent / "docs"
 
-# Each peer's colour and mark, around (0, 0). The last is drawn on top.
-_MARKS = {
-    "PyTorch eager": ("#8a8f98", "M-3.5-3.5l7 7m0-7l-7 7"),
-    "Liger": ("#009e73", "M0-4l4 7h-8z"),
-    "torch.compile": ("#e69f00", "M0-4l4 4l-4 4l-4-4z"),
-    "Flax under XLA": ("#cc4778", "M-3-3h6v6h-6z"),
-    "jax_norm": ("#0072b2", "M-4 0a4 4 0 1 0 8 0a4 4 0 1 0-8 0"),
-}
-_LEFT, _TOP, _DOUBLING, _ROW = 270, 52, 130, 14  # In pixels.
+_LINE, _LIMIT = "#0072b2", "#c9d1d9"
+_LEFT, _TOP, _TENTH, _ROW = 130, 52, 72, 20  # In pixels.
 
 
-def read_table() -> dict[str, dict[str, float]]:
-    """Each case's microseconds with backward, by column."""
-    lines = (DOCS / "performance.md").read_text().splitlines()
-    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines if "|" in line]
-    columns = next(row for row in rows if row[:2] == ["case", "floor"])
-    by_case = {row[0]: row for row in reversed(rows)}
-    return {
-        name: {
-            column: float(cell.split("/")[1])
-            for column, cell in zip(columns, by_case[name], strict=True)
-            if "/" in cell
-        }
-        for name in map(str, SUITE)
-    }
+def read_table() -> dict[str, tuple[float, float]]:
+    """Each model's speedups with the line, and with no norms."""
+    table = (DOCS / "performance.md").read_text().split("\n| model |")[1].split("\n\n")[0]
+    rows = [[cell.strip() for cell in line.split("|")[1:]] for line in table.splitlines()[2:]]
+    return {name: (float(line), float(limit)) for name, _, line, limit, *_ in rows}
 
 
 def draw() -> str:
     table = read_table()
-    doublings = math.ceil(max(math.log2(max(t.values()) / t["floor"]) for t in table.values()))
-    width, bottom = _LEFT + doublings * _DOUBLING + 20, _TOP + len(table) * _ROW
+    tenths = math.ceil(10 * (max(map(max, table.values())) - 1))
+    width, bottom = _LEFT + tenths * _TENTH + 40, _TOP + len(table) * _ROW
     parts = [f'<rect width="{width}" height="{bottom + 24}" fill="white"/>']
-    parts += [_text(8, 18, "Forward and backward on an H100: time over the memory floor", "start")]
-    for i, peer in enumerate(reversed(_MARKS)):
-        parts += [_mark(peer, 14 + 115 * i, 34), _text(24 + 115 * i, 38, peer, "start")]
-    for i in range(doublings + 1):
-        x, colour = _LEFT + i * _DOUBLING, "#ddd" if i else "#222"
-        parts += [f'<path d="M{x} {_TOP - 6}V{bottom}" stroke="{colour}"/>']
-        parts += [_text(x, bottom + 14, f"{2**i}x" if i else "floor", "middle")]
-    for i, (name, times) in enumerate(table.items()):
-        y = _TOP + i * _ROW + 3
-        parts += [f'<path d="M{_LEFT} {y}H{width - 20}" stroke="#eee"/>']
-        parts += [_text(_LEFT - 10, y + 4, name, "end")]
-        for peer in filter(times.__contains__, _MARKS):
-            parts += [_mark(peer, _LEFT + _DOUBLING * math.log2(times[peer] / times["floor"]), y)]
+    parts += [_text(8, 18, "Whole models on an H100: speedup over XLA")]
+    parts += [_bar(8, 34, 16, 8, _LINE), _text(30, 38, "with jax_norm.accelerate")]
+    parts += [_bar(200, 34, 16, 16, _LIMIT), _text(222, 38, "with the norms deleted")]
+    for i in range(tenths + 1):
+        x, colour = _LEFT + i * _TENTH, "#eee" if i else "#222"
+        parts += [f'<path d="M{x} {_TOP - 4}V{bottom}" stroke="{colour}"/>']
+        parts += [_text(x, bottom + 14, f"{1 + i / 10:.1f}x", "middle")]
+    for i, (name, speedups) in enumerate(table.items()):
+        y = _TOP + i * _ROW + 8
+        line, limit = (10 * _TENTH * (speedup - 1) for speedup in speedups)
+        parts += [_text(_LEFT - 14, y + 4, name, "end")]
+        parts += [_bar(_LEFT, y, limit, 16, _LIMIT), _bar(_LEFT, y, line, 8, _LINE)]
+        parts += [_text(_LEFT + max(line, 0) + 4, y + 4, f"{speedups[0]:.2f}")]
     style = 'font-family="sans-serif" font-size="11" fill="#222"'
     size = f'width="{width}" height="{bottom + 24}"'
     return "\n".join(
@@ -59,15 +41,12 @@ def draw() -> str:
     )
 
 
-def _text(x: int, y: int, text: str, anchor: str) -> str:
-    return f'<text x="{x}" y="{y}" text-anchor="{anchor}">{text}</text>'
+def _text(x: float, y: int, text: str, anchor: str = "start") -> str:
+    return f'<text x="{x:.0f}" y="{y}" text-anchor="{anchor}">{text}</text>'
 
 
-def _mark(peer: str, x: float, y: int) -> str:
-    colour, path = _MARKS[peer]
-    return (
-        f'<path transform="translate({x:.1f} {y})" d="{path}" fill="{colour}" stroke="{colour}"/>'
-    )
+def _bar(x: int, y: int, length: float, height: int, colour: str) -> str:
+    return f'<path d="M{x} {y}h{length:.1f}" stroke="{colour}" stroke-width="{height}"/>'
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import jax
 import pytest
 
 from jax_norm._ops import cost, marker
+from jax_norm._primitive import extension
 from jax_norm._rewrite import decide
 
 # Compiling small programs for the CPU takes most of the tests' time, and these flags cut that to as
@@ -45,6 +46,8 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         stop = pytest.fail if item.config.getoption("--require-gpu") else pytest.skip
         stop("needs an NVIDIA GPU")
+    if item.get_closest_marker("gpu"):
+        extension.require()  # Its verdict is kept, so it must see the GPU before a test fakes one.
 
 
 @pytest.fixture(autouse=True)
