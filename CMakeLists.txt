@@ -80,6 +80,7 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   src/host/cuda/device.cc
   src/host/cuda/kernel_set.cc
   src/host/ffi/call.cc
+  src/host/ffi/handlers.cc
   src/host/module.cc
   src/host/region/buffers.cc
   src/host/region/library.cc

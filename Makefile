@@ -21,9 +21,10 @@ test-compiled:
 	JAX_PLATFORMS=cpu .venv-compiled/bin/python -m pytest -n auto --maxprocesses 4 tests/compiled
 
 # The models' packages are large, and need Python 3.12. Flax 0.12.12 does not import with jax 0.12.
+# sentencepiece 0.2.3 needs a newer protobuf than Gemma gets.
 test-models:
 	$(MAKE) install VENV=.venv-models JAX="jax<0.12"
-	.venv-models/bin/python -m pip install gemma penzai "transformers<5" "jax<0.12"
+	.venv-models/bin/python -m pip install gemma penzai "transformers<5" "jax<0.12" "sentencepiece<0.2.3"
 	.venv-models/bin/python -m pytest tests/models
 
 test-gpu: install

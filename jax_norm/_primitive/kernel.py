@@ -82,7 +82,7 @@ class Kernel:
     its shape. All of them have the same leading batch axes, of which there may be any number.
 
     Attributes:
-      target: The name of the custom call, and of its primitive.
+      target: The name of its primitive and its handler, and by default of its custom call.
       title: What error messages call it, such as "the forward pass of jax_norm's batch norm".
       reference: `reference(options, **operands)` gives every result by name.
       type_of: `type_of(name, x, options)` gives the type of an operand or a result.
@@ -107,6 +107,8 @@ class Kernel:
       generate: For a kernel that is compiled on demand. Given the options, the types of operands
         and results by name, and whether the program is for export, it starts compiling. It returns
         a function that waits for the further attributes.
+      name_of_call: Given the options, the custom call's name, or None for `target`.
+      is_exported: Given the options, whether `jax.export` gets the kernel without demanding it.
     """
 
     target: str
@@ -127,6 +129,8 @@ class Kernel:
     with_axis: Callable[[Any, set[str]], Any] | None = None
     arrange: Callable[[Run, "Call", Arrays], Arrays | None] | None = None
     generate: Callable[[Any, Types, Types, bool], Callable[[], dict[str, Any]]] | None = None
+    name_of_call: Callable[[Any], str | None] = lambda options: None
+    is_exported: Callable[[Any], bool] = lambda options: True
 
     def obstacle(self, shape: tuple[int, ...], options: Options) -> str | None:
         """Why the custom call cannot take an x of that shape, or None if it can."""

@@ -40,7 +40,7 @@ def lower(
     x = ctx.avals_in[0]
     assert isinstance(x, ShapedArray)
     plain = functools.partial(run_reference, kernel, call)
-    if call.transposed or 0 in x.shape or kernel.obstacle(x.shape, call.options):
+    if _is_plain(ctx, kernel, call, x):
         return _lower_function(plain, ctx, values)
     is_split = partitioning.count_devices(ctx)[1] > 1
     calls_back = is_split and partitioning.can_call_back(ctx)
@@ -70,14 +70,20 @@ def start_compiling(
 ) -> None:
     """Starts on the generated kernel that `lower` would need for a call in the same program."""
     x = types[0]
-    if call.transposed or 0 in x.shape or kernel.obstacle(x.shape, call.options):
-        return
-    if for_xla(kernel, call, x):
+    if _is_plain(ctx, kernel, call, x) or for_xla(kernel, call, x):
         return
 
     with contextlib.suppress(extension.Unavailable):
         for options, operands, results in _arranged_calls(kernel, call, types):
             _generate(kernel, ctx, options, operands, results)
+
+
+def _is_plain(ctx: mlir.LoweringRuleContext, kernel: Kernel, call: Call, x: ShapedArray) -> bool:
+    """Whether the call is plain JAX on any device."""
+    if call.transposed or 0 in x.shape or kernel.obstacle(x.shape, call.options):
+        return True
+    for_export = ctx.module_context.lowering_parameters.for_export
+    return for_export and not (call.demands_kernel or kernel.is_exported(call.options))
 
 
 def obstacle(kernel: Kernel, call: Call, types: tuple[Any, ...]) -> str | None:
@@ -134,7 +140,8 @@ def _lower_custom_call(
     workspace = kernel.workspace_bytes(native, x.shape, written, call.options)
     spare = sum(_aligned(own.size * own.dtype.itemsize) for own in types if _is_small(own))
     types.append(ShapedArray((_aligned(workspace) + spare,), np.uint8))
-    results = jax.ffi.ffi_lowering(kernel.target)(
+    name = kernel.name_of_call(call.options) or kernel.target
+    results = jax.ffi.ffi_lowering(name)(
         ctx.replace(avals_out=types),
         *values,
         operands=" ".join(call.operands),
@@ -142,6 +149,7 @@ def _lower_custom_call(
         spare_bytes=np.int64(spare),
         **call.options.attributes(x.shape),
         **generated,
+        **({"handler": kernel.target} if name != kernel.target else {}),
         **(margin.attributes(partitioning.count_devices(ctx)[0]) if kernel.cooperative else {}),
     )
     pairs = zip(results, types[: len(call.results)], strict=False)

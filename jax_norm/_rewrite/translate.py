@@ -106,6 +106,7 @@ class _Translation:
             tuple((name, own) for (_, own), name in names.items()),
             tuple((renumbered[str(i)], own) for i, own in enumerate(inner.values())),
             any(own.option("implementation") == "cuda" for own in norms),
+            any("mask" in own.operands for own in norms),
         )
         operands = {name: self.operands[name] for name in ("x", *program.operands)}
         slab = self._slab_options(norm) if self.is_slab else {}

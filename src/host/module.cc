@@ -18,8 +18,7 @@ using namespace nb::literals;
 
 nb::dict handlers() {
   nb::dict capsules;
-  for (const Handlers& of_norm : {batch_norm_handlers(), row_norm_handlers(), row_region_handlers(),
-                                  slab_region_handlers()}) {
+  for (const Handlers& of_norm : {batch_norm_handlers(), row_norm_handlers()}) {
     for (const auto& [target, execute] : of_norm.execute) {
       nb::dict by_stage;
       by_stage["initialize"] = nb::capsule(reinterpret_cast<void*>(of_norm.initialize));

@@ -174,6 +174,7 @@ def call_forward(arrays=(), types=(), **attributes):
         (dict(arrays={"residual_mean": np.ones(8, f32)}), "residual_mean has no use"),
         (dict(results="y"), "mean is missing"),
         (dict(activation="gelu"), "activation must be"),
+        (dict(handler="jax_norm_other"), "handler is unknown"),
         (dict(epsilon=np.float32(-1)), "epsilon must not be negative"),
         (dict(epsilon="small"), "epsilon is missing, or has the wrong type"),
     ],

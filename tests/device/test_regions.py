@@ -23,6 +23,7 @@ from oracles.region import (
     turn_halves,
 )
 from support.devices import KINDS, pretending, repeated
+from support.hlo import allow
 
 from jax_norm._codegen import attributes
 
@@ -112,7 +113,7 @@ def test_an_export_runs_in_a_process_without_nvrtc(monkeypatch, chips):
     expected = jax.device_get(jax.jit(run)(*arguments))
     if chips:
         monkeypatch.setattr(attributes.extension, "local_capabilities", lambda: chips)
-    allowed = [jax.export.DisabledSafetyCheck.custom_call("jax_norm_row_region")]
+    allowed = allow("row_forward", "row_backward")
     data = jax.export.export(jax.jit(run), disabled_checks=allowed)(*arguments).serialize()
     subprocess.run(
         [sys.executable, "-c", LOAD], input=pickle.dumps((data, arguments, expected)), check=True

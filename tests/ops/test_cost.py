@@ -35,7 +35,7 @@ def text_of(call, implementation=None, function=None):
 def test_a_cliff_runs_as_rows_or_as_xlas_own_program(call):
     text = text_of(call)
     if call.norm != "batch" and (call.axis == 1 or call.groups == 1):
-        assert text.count("@jax_norm_row_") == text.count("@jax_norm_") == 2
+        assert text.count('handler = "jax_norm_row_') == text.count("@jax_norm_") == 2
     else:
         assert text == text_of(call, "xla") and "@jax_norm_" in text_of(call, "cuda")
 

@@ -23,12 +23,22 @@ def compiled_text(jitted, *types):
         return jitted.trace(*types).lower(lowering_platforms=("cuda",)).compile(OPTIONS).as_text()
 
 
+def allow(*names):
+    return [jax.export.DisabledSafetyCheck.custom_call(f"jax_norm_{name}") for name in names]
+
+
+def named_by_handler(text):
+    """A program's text, with each of our custom calls named after the handler that runs it."""
+    pattern = r'(@|target=")jax_norm_\w+(?=.*\bhandler = "(\w+)")'
+    return re.sub(pattern, r"\1\2", text)
+
+
 def kernel_calls(text):
     """For each of our custom calls: its name, the types of its operands, and its attributes."""
     pattern = (
         r'target="jax_norm_(\w+)", operand_layout_constraints=\{(.*?\})\}, .*backend_config=(.*)'
     )
-    return re.findall(pattern, text)
+    return re.findall(pattern, named_by_handler(text))
 
 
 def size_of_x(call):

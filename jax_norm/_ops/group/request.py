@@ -15,7 +15,7 @@ from jax_norm._ops.broadcasting import fill
 from jax_norm._ops.checks import Implementation
 from jax_norm._ops.group import passes
 from jax_norm._ops.moments import measure
-from jax_norm._ops.row.ops import add_layer_norm
+from jax_norm._ops.row import request as row
 from jax_norm._primitive import sharding
 from jax_norm._primitive.kernel import Arrays
 
@@ -127,18 +127,22 @@ def _run_rows(
     def as_rows(array: jax.Array) -> jax.Array:
         return fill(array, (len(array), *sample)).reshape(len(array), groups, -1)
 
+    is_fused = cost.fits_a_block(options.group, x.shape[-1])
     x = as_rows(x)
     arrays: dict[str, Any] = {n: as_rows(p[:, None, :, None]) for n, p in parameters.items()}
     term = arrays.pop("pre_bias", None)
     with path.recording(weighs=False):  # The choice has been made.
-        return add_layer_norm(
+        return row.run(
             x,
-            None if term is None else jnp.broadcast_to(term.astype(jnp.float32), x.shape),
+            residual=None if term is None else jnp.broadcast_to(term.astype(jnp.float32), x.shape),
             **arrays,
+            centered=True,
+            scale_offset=0.0,
             activation=options.activation,
             epsilon=options.epsilon,
             dtype=options.dtype,
             implementation=implementation,
+            kind="group" if is_fused else "split",
         )[0]
 
 

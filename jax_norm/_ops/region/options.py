@@ -47,16 +47,23 @@ class Options:
 
     Attributes:
       types: Those of the results, and of the operands that are gradients.
+      has_mask: Whether a norm in the region has a `mask`.
     """
 
     program: Program
     types: tuple[tuple[str, Type], ...]
     is_backward: bool
+    has_mask: bool
 
     def program_for(self, operands: Iterable[str]) -> Program:
         """Backward leaves out whatever follows from a gradient that is not among the operands."""
         absent = tuple(name for name in self.program.operands if name not in operands)
         return without_operands(self.program, absent) if absent else self.program
+
+
+def is_exported(options: Options) -> bool:
+    """Scripts for version 0.1.0 export a masked norm without allowing any custom call."""
+    return not options.has_mask
 
 
 def with_axis(options: Options, mapped: set[str]) -> Options:

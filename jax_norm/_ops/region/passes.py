@@ -27,6 +27,7 @@ class Description:
     results: tuple[tuple[str, np.dtype], ...]
     inputs_of_norms: tuple[tuple[int, np.dtype], ...]
     demands_kernel: bool
+    has_mask: bool
 
 
 class Programs(NamedTuple):

@@ -13,6 +13,7 @@ import numpy as np
 from jax.core import ShapedArray
 
 from jax_norm._ops import cost
+from jax_norm._ops.call_names import name_of_call
 from jax_norm._ops.row import reference
 from jax_norm._ops.row.arrays import PARAMETER_GRADIENTS, PARAMETERS, PRIMAL
 from jax_norm._primitive.kernel import Arrays, Call, Kernel, Names, Partition, Shard, resized
@@ -94,6 +95,7 @@ def _primitive(name: str, function: Callable[..., Arrays], **more: Any) -> Primi
             Partition(has_whole_rows, _run_on_shard),
             _exceeded_limit,
             shared=shared,
+            name_of_call=lambda options: name_of_call(options.kind, name == "backward"),
             **more,
         )
     )

@@ -14,6 +14,7 @@ import numpy as np
 
 from jax_norm._ops import checks
 from jax_norm._ops.activation import Activation, activate
+from jax_norm._ops.call_names import Kind
 from jax_norm._ops.moments import measure, measure_rows_at_once
 from jax_norm._ops.row import dropout
 from jax_norm._ops.row.arrays import NORM_PARAMETERS, SETS
@@ -31,6 +32,7 @@ class Options:
     dtypes: tuple[tuple[str, np.dtype], ...]  # For the inputs, the outputs and the sum.
     shared_axes: int = 0  # The last batch axes, which have the same parameters, as the rows do.
     one_pass: bool = False  # For small calls on the JAX path, where each launch counts.
+    kind: Kind = "row"  # It differs for a group norm that runs as rows.
 
     def dtype(self, name: str) -> np.dtype:
         return dict(self.dtypes)[name]

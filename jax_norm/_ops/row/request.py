@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from jax_norm._ops import checks, cost, path
 from jax_norm._ops.activation import Activation
+from jax_norm._ops.call_names import Kind
 from jax_norm._ops.checks import Implementation
 from jax_norm._ops.row import dropout, passes, reference
 from jax_norm._ops.row.arrays import LIKE_X, PARAMETERS, PER_ROW
@@ -38,6 +39,7 @@ def run(
     parallel_dropout_rate: float | None = None,
     dropout_key: Any = None,
     residual_dtype: Any = None,
+    kind: Kind = "row",
     **given: Any,
 ) -> tuple[Any, jax.Array]:
     """Returns what `add_layer_norm` does. `given` has the optional arrays, or None for each."""
@@ -70,6 +72,7 @@ def run(
         activation,
         rates,
         tuple(dtypes.items()),
+        kind=kind,
     )
 
     first = first_of_last_axes(x.shape, axes)

@@ -20,8 +20,21 @@ struct Handlers {
 
 Handlers batch_norm_handlers();
 Handlers row_norm_handlers();
-Handlers row_region_handlers();
-Handlers slab_region_handlers();
+
+// A call may ask for one of these with its `handler` attribute, in the place of its target's own.
+// That keeps the set of targets fixed, which users list for jax.export.
+struct Handler {
+  ffi::Error (*initialize)(Call&);
+  ffi::Error (*execute)(Call&, cudaStream_t);
+};
+
+Handler row_forward_handler();
+Handler row_backward_handler();
+Handler row_region_handler();
+Handler slab_region_handler();
+
+// The handler that the call asks for, or null. An unknown name is a failed check of the call.
+const Handler* named_handler(Call& call);
 
 // Makes a handler of `kBody` for XLA's `initialize` stage, which comes before each run of a
 // program.
@@ -30,7 +43,8 @@ XLA_FFI_Error* initializer(XLA_FFI_CallFrame* frame) {
   const auto run = [](ffi::RemainingArgs operands, ffi::RemainingRets results,
                       ffi::Dictionary attributes) {
     Call call(operands, results, attributes);
-    return kBody(call);
+    const Handler* named = named_handler(call);
+    return named ? named->initialize(call) : kBody(call);
   };
   static const auto* bound = ffi::Ffi::BindInitialize()
                                  .RemainingArgs()
@@ -55,7 +69,8 @@ XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {
                       ffi::Dictionary attributes) {
     Call call(operands, results, attributes);
     call.divert_results();
-    const ffi::Error error = kBody(call, stream);
+    const Handler* named = named_handler(call);
+    const ffi::Error error = named ? named->execute(call, stream) : kBody(call, stream);
     return error.failure() ? error : from_cuda(call.deliver_results(stream));
   };
   static const auto* bound = ffi::Ffi::Bind()

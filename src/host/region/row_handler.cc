@@ -1,4 +1,4 @@
-// The custom call that runs any generated row kernel, forward or backward.
+// The handler that runs any generated row kernel, forward or backward.
 //
 // Its attributes carry the kernel's code, and say what that moves and needs. Sizes come from the
 // buffers alone, because XLA may split the call over devices. The first buffer has x's shape.
@@ -138,6 +138,4 @@ ffi::Error initialize(Call& call) {
 }  // namespace
 }  // namespace jax_norm::region
 
-jax_norm::Handlers jax_norm::row_region_handlers() {
-  return {initializer<region::initialize>, {{"jax_norm_row_region", handler<region::execute>}}};
-}
+jax_norm::Handler jax_norm::row_region_handler() { return {region::initialize, region::execute}; }

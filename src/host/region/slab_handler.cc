@@ -1,4 +1,4 @@
-// The custom call that runs any generated slab kernel, forward or backward.
+// The handler that runs any generated slab kernel, forward or backward.
 //
 // Its attributes carry the kernel's code, and say what that moves and needs. Sizes come from the
 // buffers. The first has x's shape, which is (..., outer, channels, inner) with `outer_axes` axes
@@ -136,7 +136,6 @@ ffi::Error execute(Call& call, cudaStream_t stream) {
 }  // namespace
 }  // namespace jax_norm::region
 
-jax_norm::Handlers jax_norm::slab_region_handlers() {
-  return {initializer<region::load_generated>,
-          {{"jax_norm_slab_region", handler<region::execute>}}};
+jax_norm::Handler jax_norm::slab_region_handler() {
+  return {region::load_generated, region::execute};
 }

@@ -124,6 +124,9 @@ ffi::Error backward(Call& call, cudaStream_t stream) {
 
 }  // namespace
 
+Handler row_forward_handler() { return {load_set<row::kernels>, forward}; }
+Handler row_backward_handler() { return {load_set<row::kernels>, backward}; }
+
 Handlers row_norm_handlers() {
   return {
       initializer<load_set<row::kernels>>,

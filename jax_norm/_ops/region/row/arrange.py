@@ -5,6 +5,7 @@ which is small. It does the same for an operand that has one value a row, whose 
 writes for every row.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from jax_norm._codegen.row.spec import spec_of
 from jax_norm._ops.region.options import Type, in_two_runs, sum_to
 from jax_norm._ops.region.row.options import RowOptions
 from jax_norm._primitive.kernel import Arrays, Call, Run
-from jax_norm._region.program import Program, Span
+from jax_norm._region.program import Span
 
 TARGET = "jax_norm_row_region"
 
@@ -41,12 +42,12 @@ def arrange(run: Run, call: Call, operands: Arrays) -> Arrays | None:
     shared = [array.shape for array in arrays.values() if _is_shared(array.shape, x.shape)]
     rows = _choose_rows(x.shape, sums, shared)
     arrays = {name: in_two_runs(array, x.shape, x.ndim - 1) for name, array in arrays.items()}
-    results = _run(run, program, arrays, types, rows)
+    results = _run(run, dataclasses.replace(options, program=program), arrays, types, rows)
     return results and {name: sum_to(results[name], types[name], x.shape) for name in types}
 
 
 def _run(
-    run: Run, program: Program, operands: Arrays, types: dict[str, Type], rows: range
+    run: Run, options: RowOptions, operands: Arrays, types: dict[str, Type], rows: range
 ) -> Arrays | None:
     """The results vary along all leading axes, except that sums do not along the rows."""
     shape = next(iter(operands.values())).shape
@@ -60,9 +61,9 @@ def _run(
 
     names = sorted(written, key=lambda name: _is_shared(written[name].shape(shape), shape))
     results = {n: jax.ShapeDtypeStruct(written[n].shape(shape), written[n].dtype) for n in names}
-    if not spec_of(program, operands, results, rows).fits():
+    if not spec_of(options.program, operands, results, rows).fits():
         return None
-    options = RowOptions(program, tuple(written.items()), False, rows)
+    options = dataclasses.replace(options, types=tuple(written.items()), rows=rows)
     return run(TARGET, operands, tuple(names), options)
 
 

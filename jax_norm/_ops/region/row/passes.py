@@ -45,6 +45,7 @@ class _RowPasses(Passes):
         wanted: Names,
     ) -> Arrays:
         first, x = next(iter(operands.items()))
-        options = RowOptions(program, types_of_call(x, gradients, types), bool(gradients))
+        own_types = types_of_call(x, gradients, types)
+        options = RowOptions(program, own_types, bool(gradients), self.description.has_mask)
         demands_kernel = self.description.demands_kernel
         return run_program(operands, tuple(types), options, demands_kernel, gradients, first)

@@ -11,6 +11,7 @@ from jax_norm._codegen import attributes
 from jax_norm._codegen.row.printer import source_of
 from jax_norm._codegen.row.spec import spec_of
 from jax_norm._ops import cost
+from jax_norm._ops.call_names import name_of_call
 from jax_norm._ops.region import options as region_options
 from jax_norm._ops.region.row.arrange import TARGET, arrange
 from jax_norm._ops.region.row.options import RowOptions, reference
@@ -72,5 +73,7 @@ run_program = Primitive(
         with_axis=region_options.with_axis,
         arrange=arrange,
         generate=_generate,
+        name_of_call=lambda own: name_of_call("row", own.is_backward),
+        is_exported=region_options.is_exported,
     )
 )

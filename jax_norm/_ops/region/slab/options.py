@@ -10,6 +10,7 @@ import numpy as np
 
 from jax_norm._codegen.slab.spec import vector_axis
 from jax_norm._ops import moments
+from jax_norm._ops.call_names import Kind
 from jax_norm._ops.region.options import Options, Type, sum_to
 from jax_norm._ops.region.slab import stages
 from jax_norm._ops.region.slab.pool import Pool
@@ -28,10 +29,12 @@ class SlabOptions(Options):
     Attributes:
       outer_axes: 2 if a channel's positions span the batch, and 1 if each sample has its own.
       group: The adjacent channels that form a pool.
+      kind: The built kernels that would run the norm without its neighbours.
     """
 
     outer_axes: int
-    group: int = 1
+    group: int
+    kind: Kind
 
     def attributes(self, shape: Shape) -> dict[str, Any]:
         return {"outer_axes": np.int32(self.outer_axes), "group": np.int32(self.group)}

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jax_norm._codegen.slab.spec import vector_axis
+from jax_norm._ops.call_names import Kind
 from jax_norm._ops.cost import fits_a_block
 from jax_norm._ops.region.options import Type
 from jax_norm._ops.region.passes import Description, Passes, Programs, types_of_call
@@ -147,8 +148,17 @@ class _SlabPasses(Passes):
         return Pool(self.group or 1, is_split, self.sync if has_statistics else None)
 
     def _options(self, wanted: Names) -> SlabOptions:
-        spans_batch = self.group is None and not self._pool(wanted).across_samples
-        return SlabOptions(self.description.program, (), False, 1 + spans_batch, self.group or 1)
+        own, pool = self.description, self._pool(wanted)
+        outer_axes = 2 if self.group is None and not pool.across_samples else 1
+        return SlabOptions(own.program, (), False, own.has_mask, outer_axes, pool.group, self._kind)
+
+    @property
+    def _kind(self) -> Kind:
+        if self.group:
+            return "group" if fits_a_block(self.group, self.shape[-1]) else "split"
+        if not self.description.program.having("mean"):
+            return "batch_inference"
+        return "split" if self.sync else "batch"
 
     def _is_per_channel(self, name: str, options: SlabOptions) -> bool:
         own = self.types[name]

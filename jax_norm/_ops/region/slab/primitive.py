@@ -15,6 +15,7 @@ from jax_norm._codegen import attributes
 from jax_norm._codegen.slab.printer import source_of
 from jax_norm._codegen.slab.spec import spec_of
 from jax_norm._ops import cost
+from jax_norm._ops.call_names import name_of_call
 from jax_norm._ops.moments import Moments
 from jax_norm._ops.region import options as region_options
 from jax_norm._ops.region.slab import pool, stages
@@ -32,7 +33,7 @@ from jax_norm._primitive.kernel import (
     sum_together,
 )
 from jax_norm._primitive.primitive import Primitive
-from jax_norm._region.program import Program, numbered
+from jax_norm._region.program import REDUCTIONS, Program, numbered
 
 
 def _exceeded_limit(shape: tuple[int, ...], options: SlabOptions) -> str | None:
@@ -60,6 +61,12 @@ def _generate(
     spec, copies = spec_of(options.program, operands, results, options.outer_axes)
     wait = attributes.start(source_of(spec), for_export)
     return lambda: {"copies": np.int32(copies)} | wait()
+
+
+def _name_of_call(options: SlabOptions) -> str:
+    nodes, results = options.program.nodes, options.program.results
+    only_reduces = all(nodes[number].op in REDUCTIONS for _, number in results)
+    return name_of_call(options.kind, options.is_backward, only_reduces)
 
 
 def _has_whole_channels(call: Call, shape: tuple[int, ...], shard: tuple[int, ...]) -> bool:
@@ -120,5 +127,7 @@ run_program = Primitive(
         with_axis=region_options.with_axis,
         arrange=arrange,
         generate=_generate,
+        name_of_call=_name_of_call,
+        is_exported=region_options.is_exported,
     )
 )
