@@ -30,7 +30,7 @@ _FEW_LAUNCHES, _MANY_LAUNCHES = 5.5, 11.0
 # XLA reduces up to so many values in a plain loop, which needs no launch of its own.
 _LOOPED_VALUES = 32
 
-# XLA sums a parameter's gradient over up to so many rows in one short launch.
+# XLA sums a column of up to so many rows in one short launch.
 _SHORT_COLUMN = 512
 
 # Both estimates can be off. The kernels must win by this share of their time beyond a small call's.
@@ -59,7 +59,8 @@ class Slabs:
         _, outer, channels, inner = self.shape
         values, is_rows = outer * inner * self.group, outer == 1 or self.group == channels
         is_simple = values <= _LOOPED_VALUES or (is_rows and not self.has_parameters)
-        launches = _FEW_LAUNCHES if is_simple else _MANY_LAUNCHES - _LAUNCH * is_rows
+        saves_a_launch = is_rows or (values <= _SHORT_COLUMN and not self.has_parameters)
+        launches = _FEW_LAUNCHES if is_simple else _MANY_LAUNCHES - _LAUNCH * saves_a_launch
         return launches + _xla_over_floor(values, self.itemsize, centered=True) * self._floor
 
     def on_kernels(self) -> float:
@@ -70,10 +71,11 @@ class Slabs:
             return 1.3 * _fused_slabs(self.shape, self.itemsize, 1) + pooling
         total = _fused_slabs(self.shape, self.itemsize, self.group) + 0.1 * self._floor
         if inner == 1:
-            return total + 1.0 * (channels % 4 != 0)
-        # A block pools a group's planes one after another, and short planes waste its loads.
-        pooling = (_LAUNCH + 0.055 * self.group) * (self.group > 1)
-        return total + pooling + (1.4 + 0.1 * self._floor) * (inner < 16)
+            return total + 1.0 * (channels % 4 != 0) + 0.01 * self.group
+        # A large group splits each warp's loads among many planes, and short planes waste them.
+        total += (_LAUNCH + self.group * (0.04 + 0.004 * self._floor)) * (self.group > 1)
+        total += (1.4 + 0.1 * self._floor) * (inner < 16)
+        return total + 0.6 * (samples > 1 and self.has_parameters)  # XLA sums their gradients.
 
     def as_rows(self) -> "Rows | None":
         """The same norm on the row kernels, if the elements of each group are adjacent."""
@@ -126,7 +128,9 @@ class Rows:
         # In a narrow row a thread's elements are adjacent, so a warp's loads scatter.
         scattered = is_narrow * max(min(self.width, _THREAD_ELEMENTS) * self.itemsize / 16 - 1, 0)
         a_thread = (150e-6 if is_narrow else 95e-6) if is_ragged else 35e-6
-        over_floor = 1.1 + 0.3 * scattered + 0.6 * is_read_twice
+        if is_read_twice:
+            a_thread = 2 * (65e-6 if has_half_vectors else a_thread)
+        over_floor = 1.1 + 0.3 * scattered + 0.12 * (is_ragged and is_wide) + 0.8 * is_read_twice
         total = launches + max(over_floor * self._floor, threads * a_thread)
         if not self.tables:
             return total

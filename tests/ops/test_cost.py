@@ -48,6 +48,11 @@ def test_a_cliff_runs_as_rows_or_as_xlas_own_program(call):
         Call("layer", (102, 32313, 13), "float32", has_parameters=True),
         Call("instance", (216984, 28, 4), "float32", axis=1, has_parameters=True),
         Call("group", (212, 73, 4), "float16", axis=1, groups=1, has_parameters=True),
+        Call("group", (6, 2461, 2178), "float16", groups=1),
+        Call("group", (77, 15100, 35), axis=1, groups=5),
+        Call("group", (32, 1000, 1096), "float16", axis=1, groups=4),
+        Call("group", (4, 436, 6056), "float16", axis=1, groups=2, has_parameters=True),
+        Call("batch", (16, 8, 5), "float16"),
     ],
     ids=str,
 )
