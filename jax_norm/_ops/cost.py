@@ -56,11 +56,13 @@ class Slabs:
         return dataclasses.replace(self, shape=(times * self.shape[0], *self.shape[1:]))
 
     def on_xla(self) -> float:
-        _, outer, channels, inner = self.shape
+        samples, outer, channels, inner = self.shape
         values, is_rows = outer * inner * self.group, outer == 1 or self.group == channels
         is_simple = values <= _LOOPED_VALUES or (is_rows and not self.has_parameters)
         saves_a_launch = is_rows or (values <= _SHORT_COLUMN and not self.has_parameters)
         launches = _FEW_LAUNCHES if is_simple else _MANY_LAUNCHES - _LAUNCH * saves_a_launch
+        if samples == 1 and values <= 2 * _LOOPED_VALUES:
+            launches = min(launches, _MANY_LAUNCHES - _LAUNCH / 2)  # Some of them often merge.
         return launches + _xla_over_floor(values, self.itemsize, centered=True) * self._floor
 
     def on_kernels(self) -> float:
@@ -72,9 +74,11 @@ class Slabs:
         total = _fused_slabs(self.shape, self.itemsize, self.group) + 0.1 * self._floor
         if inner == 1:
             return total + 1.0 * (channels % 4 != 0) + 0.01 * self.group
-        # A large group splits each warp's loads among many planes, and short planes waste them.
+        # A large group splits each warp's loads among many planes. Short planes waste them, and
+        # more so where they split vectors.
         total += (_LAUNCH + self.group * (0.04 + 0.004 * self._floor)) * (self.group > 1)
         total += (1.4 + 0.1 * self._floor) * (inner < 16)
+        total += 0.3 * self._floor * (inner % 4 != 0 and inner < 256)
         return total + 0.6 * (samples > 1 and self.has_parameters)  # XLA sums their gradients.
 
     def as_rows(self) -> "Rows | None":

@@ -53,6 +53,8 @@ def test_a_cliff_runs_as_rows_or_as_xlas_own_program(call):
         Call("group", (32, 1000, 1096), "float16", axis=1, groups=4),
         Call("group", (4, 436, 6056), "float16", axis=1, groups=2, has_parameters=True),
         Call("batch", (16, 8, 5), "float16"),
+        Call("batch", (3, 16, 6), "float32", has_parameters=True),
+        Call("batch", (458, 280, 17), "float32", axis=1, has_parameters=True),
     ],
     ids=str,
 )
