@@ -42,9 +42,18 @@ foreach(architecture IN LISTS architectures)
 endforeach()
 list(SORT architectures COMPARE NATURAL)
 list(GET architectures -1 newest)
-list(TRANSFORM architectures APPEND "-real" OUTPUT_VARIABLE CMAKE_CUDA_ARCHITECTURES)
-list(APPEND CMAKE_CUDA_ARCHITECTURES "${newest}-virtual")
 list(JOIN architectures " " architecture_text)
+
+# Chips after sm_90 are assembled from its PTX. The kernels use nothing newer, and the PTX that nvcc
+# writes for those chips makes them spill registers.
+set(CMAKE_CUDA_ARCHITECTURES "${newest}-virtual")
+foreach(architecture IN LISTS architectures)
+  if(architecture GREATER 90)
+    list(APPEND from_sm_90 "-gencode=arch=compute_90,code=sm_${architecture}")
+  else()
+    list(APPEND CMAKE_CUDA_ARCHITECTURES "${architecture}-real")
+  endif()
+endforeach()
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CUDA_STANDARD 20)
@@ -71,6 +80,7 @@ add_library(kernels OBJECT
   src/host/row_norm/backward.cu
   src/host/row_norm/forward.cu)
 target_include_directories(kernels PRIVATE src)
+target_compile_options(kernels PRIVATE ${from_sm_90})
 set_target_properties(kernels PROPERTIES POSITION_INDEPENDENT_CODE ON)
 
 nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
