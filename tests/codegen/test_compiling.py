@@ -72,7 +72,7 @@ def test_random_regions_export_with_ptx(seed):
     run = jax.jit(lambda *args: jax.tree.leaves(step(ours, *args)))
     export = jax.export.export(run, platforms=["cuda"], disabled_checks=allowed)
     text = export(arrays, draw_gradients(ours, arrays)).mlir_module()
-    assert text.count("jax_norm_row_region") == text.count(".target sm_80") >= 2
+    assert text.count('handler = "jax_norm_row_region"') == text.count(".target sm_80") >= 2
 
 
 def test_a_programs_kernels_compile_side_by_side(monkeypatch):
