@@ -33,8 +33,8 @@ test-gpu: install
 # It plans each launch as for another GPU, and runs it on the one that is here.
 test-other-gpus: install
 	for chip in A100 A10 L4 RTX5070; do \
-	  $(BIN)/python -m pytest -n auto --maxprocesses 4 -m gpu --require-gpu --plan-for $$chip \
-	    tests/ops tests/device/test_random.py tests/device/test_*regions.py || exit; \
+	  $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadgroup -m gpu --require-gpu \
+	    --plan-for $$chip tests/ops tests/device/test_random.py tests/device/test_*regions.py || exit; \
 	done
 
 sanitize: install
@@ -51,7 +51,7 @@ benchmark: install
 	$(BIN)/python -m benchmarks.neighbours
 	$(BIN)/python -m benchmarks.margin
 	$(BIN)/python -m benchmarks.sweep
-	$(BIN)/python -m benchmarks.shapes --seeds 6 7
+	$(BIN)/python -m benchmarks.shapes --seeds 8 9
 	$(BIN)/python -m benchmarks.models
 	$(BIN)/python -m benchmarks.zoo
 	$(BIN)/python -m benchmarks.startup
