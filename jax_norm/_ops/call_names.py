@@ -7,8 +7,14 @@ says which that is.
 
 from typing import Literal
 
+from jax_norm._ops.cost import fits_a_block
+
 # "split" is batch norm's pair of kernels, of which one reduces and one applies.
 Kind = Literal["row", "batch", "batch_inference", "group", "split"]
+
+
+def kind_of_group_norm(group: int, inner: int) -> Kind:
+    return "group" if fits_a_block(group, inner) else "split"
 
 
 def name_of_call(kind: Kind, is_backward: bool, only_reduces: bool = False) -> str:

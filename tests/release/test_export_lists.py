@@ -59,10 +59,8 @@ def step_of(function):
     return jax.jit(jax.value_and_grad(lambda x: jnp.sin(function(x)).sum()))
 
 
-def exported(function, shape, names, platform="cuda"):
-    export = jax.export.export(
-        step_of(function), platforms=[platform], disabled_checks=allow(*names)
-    )
+def exported(function, shape, names):
+    export = jax.export.export(step_of(function), platforms=["cuda"], disabled_checks=allow(*names))
     return export(jax.ShapeDtypeStruct(shape, jnp.float32))
 
 

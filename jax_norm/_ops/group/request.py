@@ -12,6 +12,7 @@ from jax_norm._ops import checks, cost, path
 from jax_norm._ops.activation import Activation, activate
 from jax_norm._ops.batch import reference as batch
 from jax_norm._ops.broadcasting import fill
+from jax_norm._ops.call_names import kind_of_group_norm
 from jax_norm._ops.checks import Implementation
 from jax_norm._ops.group import passes
 from jax_norm._ops.moments import measure
@@ -127,7 +128,7 @@ def _run_rows(
     def as_rows(array: jax.Array) -> jax.Array:
         return fill(array, (len(array), *sample)).reshape(len(array), groups, -1)
 
-    is_fused = cost.fits_a_block(options.group, x.shape[-1])
+    kind = kind_of_group_norm(options.group, x.shape[-1])
     x = as_rows(x)
     arrays: dict[str, Any] = {n: as_rows(p[:, None, :, None]) for n, p in parameters.items()}
     term = arrays.pop("pre_bias", None)
@@ -142,7 +143,7 @@ def _run_rows(
             epsilon=options.epsilon,
             dtype=options.dtype,
             implementation=implementation,
-            kind="group" if is_fused else "split",
+            kind=kind,
         )[0]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jax_norm._codegen.slab.spec import vector_axis
-from jax_norm._ops.call_names import Kind
+from jax_norm._ops.call_names import Kind, kind_of_group_norm
 from jax_norm._ops.cost import fits_a_block
 from jax_norm._ops.region.options import Type
 from jax_norm._ops.region.passes import Description, Passes, Programs, types_of_call
@@ -155,7 +155,7 @@ class _SlabPasses(Passes):
     @property
     def _kind(self) -> Kind:
         if self.group:
-            return "group" if fits_a_block(self.group, self.shape[-1]) else "split"
+            return kind_of_group_norm(self.group, self.shape[-1])
         if not self.description.program.having("mean"):
             return "batch_inference"
         return "split" if self.sync else "batch"
