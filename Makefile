@@ -51,7 +51,7 @@ benchmark: install
 	$(BIN)/python -m benchmarks.neighbours
 	$(BIN)/python -m benchmarks.margin
 	$(BIN)/python -m benchmarks.sweep
-	$(BIN)/python -m benchmarks.shapes --seeds 6 7
+	$(BIN)/python -m benchmarks.shapes --seeds 8 9
 	$(BIN)/python -m benchmarks.models
 	$(BIN)/python -m benchmarks.zoo
 	$(BIN)/python -m benchmarks.startup

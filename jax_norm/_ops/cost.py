@@ -59,8 +59,8 @@ class Slabs:
         samples, outer, channels, inner = self.shape
         values, is_rows = outer * inner * self.group, outer == 1 or self.group == channels
         is_simple = values <= _LOOPED_VALUES or (is_rows and not self.has_parameters)
-        saves_a_launch = is_rows or (values <= _SHORT_COLUMN and not self.has_parameters)
-        launches = _FEW_LAUNCHES if is_simple else _MANY_LAUNCHES - _LAUNCH * saves_a_launch
+        is_short = outer * inner <= 8 or (values <= _SHORT_COLUMN and not self.has_parameters)
+        launches = _FEW_LAUNCHES if is_simple else _MANY_LAUNCHES - _LAUNCH * (is_rows or is_short)
         if samples == 1 and values <= 2 * _LOOPED_VALUES:
             launches = min(launches, _MANY_LAUNCHES - _LAUNCH / 2)  # Some of them often merge.
         return launches + _xla_over_floor(values, self.itemsize, centered=True) * self._floor
@@ -75,10 +75,10 @@ class Slabs:
         if inner == 1:
             return total + 1.0 * (channels % 4 != 0) + 0.01 * self.group
         # A large group splits each warp's loads among many planes. Short planes waste them, and
-        # more so where they split vectors.
+        # more so where they end inside a sector of 32 bytes.
         total += (_LAUNCH + self.group * (0.04 + 0.004 * self._floor)) * (self.group > 1)
         total += (1.4 + 0.1 * self._floor) * (inner < 16)
-        total += 0.3 * self._floor * (inner % 4 != 0 and inner < 256)
+        total += min(24 / inner, 0.6) * self._floor * (inner * self.itemsize % 32 != 0)
         return total + 0.6 * (samples > 1 and self.has_parameters)  # XLA sums their gradients.
 
     def as_rows(self) -> "Rows | None":
@@ -132,8 +132,8 @@ class Rows:
         # In a narrow row a thread's elements are adjacent, so a warp's loads scatter.
         scattered = is_narrow * max(min(self.width, _THREAD_ELEMENTS) * self.itemsize / 16 - 1, 0)
         a_thread = (150e-6 if is_narrow else 95e-6) if is_ragged else 35e-6
-        if is_read_twice:
-            a_thread = 2 * (65e-6 if has_half_vectors else a_thread)
+        a_thread += 30e-6 * (has_half_vectors and self.width > _THREAD_ELEMENTS)
+        a_thread *= 1 + is_read_twice
         over_floor = 1.1 + 0.3 * scattered + 0.12 * (is_ragged and is_wide) + 0.8 * is_read_twice
         total = launches + max(over_floor * self._floor, threads * a_thread)
         if not self.tables:
@@ -142,6 +142,7 @@ class Rows:
         # The parameters' gradients need a further launch if several blocks add to them.
         total += 1.0 + _LAUNCH * (threads > _BLOCK_THREADS) + 2 * is_ragged + 8 * self.spreads
         total += is_narrow * threads * (20e-6 + 100e-6 * is_ragged + 75e-6 * (self.tables > 1))
+        total += (2 + 1e-4 * min(self.width, _CLUSTER_WIDTH)) * (is_wide and self.itemsize == 2)
         # Each table has blocks of its own, and is written, read and summed in float32.
         return total + self.tables * 4e-3 + _floor(40 * self.tables * self.width)
 
