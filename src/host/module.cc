@@ -18,13 +18,11 @@ using namespace nb::literals;
 
 nb::dict handlers() {
   nb::dict capsules;
-  for (const Handlers& of_norm : {batch_norm_handlers(), row_norm_handlers()}) {
-    for (const auto& [target, execute] : of_norm.execute) {
-      nb::dict by_stage;
-      by_stage["initialize"] = nb::capsule(reinterpret_cast<void*>(of_norm.initialize));
-      by_stage["execute"] = nb::capsule(reinterpret_cast<void*>(execute));
-      capsules[target.c_str()] = by_stage;
-    }
+  for (const auto& [name, handler] : all_handlers()) {
+    nb::dict by_stage;
+    by_stage["initialize"] = nb::capsule(reinterpret_cast<void*>(handler.xla_initialize));
+    by_stage["execute"] = nb::capsule(reinterpret_cast<void*>(handler.xla_execute));
+    capsules[name.c_str()] = by_stage;
   }
   return capsules;
 }

@@ -167,15 +167,15 @@ ffi::Error group_backward(Call& call, cudaStream_t stream) {
 }  // namespace
 
 Handlers batch_norm_handlers() {
-  return {initializer<load_set<slab::kernels>>,
-          {{"jax_norm_batch_forward", handler<forward<Mode::kFused>>},
-           {"jax_norm_batch_stats", handler<forward<Mode::kReduce>>},
-           {"jax_norm_batch_apply", handler<forward<Mode::kApply>>},
-           {"jax_norm_batch_backward", handler<backward<Mode::kFused>>},
-           {"jax_norm_batch_backward_reduce", handler<backward<Mode::kReduce>>},
-           {"jax_norm_batch_backward_apply", handler<backward<Mode::kApply>>},
-           {"jax_norm_group_forward", handler<group_forward>},
-           {"jax_norm_group_backward", handler<group_backward>}}};
+  constexpr auto load = load_set<slab::kernels>;
+  return {{"jax_norm_batch_forward", kHandler<load, forward<Mode::kFused>>},
+          {"jax_norm_batch_stats", kHandler<load, forward<Mode::kReduce>>},
+          {"jax_norm_batch_apply", kHandler<load, forward<Mode::kApply>>},
+          {"jax_norm_batch_backward", kHandler<load, backward<Mode::kFused>>},
+          {"jax_norm_batch_backward_reduce", kHandler<load, backward<Mode::kReduce>>},
+          {"jax_norm_batch_backward_apply", kHandler<load, backward<Mode::kApply>>},
+          {"jax_norm_group_forward", kHandler<load, group_forward>},
+          {"jax_norm_group_backward", kHandler<load, group_backward>}};
 }
 
 }  // namespace jax_norm

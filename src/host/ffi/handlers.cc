@@ -2,14 +2,21 @@
 
 namespace jax_norm {
 
+const Handlers& all_handlers() {
+  static const Handlers all = [] {
+    Handlers merged = batch_norm_handlers();
+    merged.merge(row_norm_handlers());
+    merged.merge(row_region_handlers());
+    merged.merge(slab_region_handlers());
+    return merged;
+  }();
+  return all;
+}
+
 const Handler* named_handler(Call& call) {
-  static const std::map<std::string_view, Handler> handlers = {
-      {"jax_norm_row_forward", row_forward_handler()},
-      {"jax_norm_row_backward", row_backward_handler()},
-      {"jax_norm_row_region", row_region_handler()},
-      {"jax_norm_slab_region", slab_region_handler()}};
   const auto name = call.optional_attribute<std::string_view>("handler");
   if (!name) return nullptr;
+  const Handlers& handlers = all_handlers();
   const auto found = handlers.find(*name);
   call.require(found != handlers.end(), "handler", "is unknown to this version");
   return found == handlers.end() ? nullptr : &found->second;

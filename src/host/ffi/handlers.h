@@ -1,11 +1,10 @@
-// The XLA FFI handlers, by custom call target.
+// The XLA FFI handlers, by name.
 #pragma once
 
 #include <cuda_runtime_api.h>
 
+#include <map>
 #include <string>
-#include <utility>
-#include <vector>
 
 #include "host/cuda/kernel_set.h"
 #include "host/ffi/call.h"
@@ -13,33 +12,31 @@
 
 namespace jax_norm {
 
-struct Handlers {
-  XLA_FFI_Handler* initialize;  // Serves every target.
-  std::vector<std::pair<std::string, XLA_FFI_Handler*>> execute;
+struct Handler {
+  ffi::Error (*initialize)(Call&);  // Comes before each run of a program.
+  ffi::Error (*execute)(Call&, cudaStream_t);
+  // The same two stages, as XLA calls them.
+  XLA_FFI_Handler* xla_initialize;
+  XLA_FFI_Handler* xla_execute;
 };
+
+using Handlers = std::map<std::string, Handler, std::less<>>;
 
 Handlers batch_norm_handlers();
 Handlers row_norm_handlers();
+Handlers row_region_handlers();
+Handlers slab_region_handlers();
 
-// A call may ask for one of these with its `handler` attribute, in the place of its target's own.
-// That keeps the set of targets fixed, which users list for jax.export.
-struct Handler {
-  ffi::Error (*initialize)(Call&);
-  ffi::Error (*execute)(Call&, cudaStream_t);
-};
+// All of the above. Each is registered as the custom call target of its name.
+const Handlers& all_handlers();
 
-Handler row_forward_handler();
-Handler row_backward_handler();
-Handler row_region_handler();
-Handler slab_region_handler();
-
-// The handler that the call asks for, or null. An unknown name is a failed check of the call.
+// A call may name another handler than its target's, in its `handler` attribute. That keeps the
+// targets in programs to a fixed set, which users list for jax.export. Returns that handler, or
+// null. An unknown name is a failed check of the call.
 const Handler* named_handler(Call& call);
 
-// Makes a handler of `kBody` for XLA's `initialize` stage, which comes before each run of a
-// program.
 template <ffi::Error (*kBody)(Call&)>
-XLA_FFI_Error* initializer(XLA_FFI_CallFrame* frame) {
+XLA_FFI_Error* xla_initialize(XLA_FFI_CallFrame* frame) {
   const auto run = [](ffi::RemainingArgs operands, ffi::RemainingRets results,
                       ffi::Dictionary attributes) {
     Call call(operands, results, attributes);
@@ -55,16 +52,9 @@ XLA_FFI_Error* initializer(XLA_FFI_CallFrame* frame) {
   return bound->Call(frame);
 }
 
-// Loads a whole set, because the choice of kernel depends on addresses that are only known later.
-template <KernelSet& (*kSet)()>
-ffi::Error load_set(Call&) {
-  Device device;
-  return from_cuda(kSet().load(device));
-}
-
-// Makes an FFI handler of `kBody`. Bodies only enqueue kernels, so CUDA graphs can record them.
+// Bodies only enqueue kernels, so CUDA graphs can record them.
 template <ffi::Error (*kBody)(Call&, cudaStream_t)>
-XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {
+XLA_FFI_Error* xla_execute(XLA_FFI_CallFrame* frame) {
   const auto run = [](cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                       ffi::Dictionary attributes) {
     Call call(operands, results, attributes);
@@ -81,6 +71,17 @@ XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {
                                  .To(run, {ffi::Traits::kCmdBufferCompatible})
                                  .release();
   return bound->Call(frame);
+}
+
+template <ffi::Error (*kInitialize)(Call&), ffi::Error (*kExecute)(Call&, cudaStream_t)>
+constexpr Handler kHandler = {kInitialize, kExecute, xla_initialize<kInitialize>,
+                              xla_execute<kExecute>};
+
+// Loads a whole set, because the choice of kernel depends on addresses that are only known later.
+template <KernelSet& (*kSet)()>
+ffi::Error load_set(Call&) {
+  Device device;
+  return from_cuda(kSet().load(device));
 }
 
 }  // namespace jax_norm

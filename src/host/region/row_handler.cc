@@ -138,4 +138,6 @@ ffi::Error initialize(Call& call) {
 }  // namespace
 }  // namespace jax_norm::region
 
-jax_norm::Handler jax_norm::row_region_handler() { return {region::initialize, region::execute}; }
+jax_norm::Handlers jax_norm::row_region_handlers() {
+  return {{"jax_norm_row_region", kHandler<region::initialize, region::execute>}};
+}

@@ -136,6 +136,6 @@ ffi::Error execute(Call& call, cudaStream_t stream) {
 }  // namespace
 }  // namespace jax_norm::region
 
-jax_norm::Handler jax_norm::slab_region_handler() {
-  return {region::load_generated, region::execute};
+jax_norm::Handlers jax_norm::slab_region_handlers() {
+  return {{"jax_norm_slab_region", kHandler<region::load_generated, region::execute>}};
 }

@@ -124,13 +124,10 @@ ffi::Error backward(Call& call, cudaStream_t stream) {
 
 }  // namespace
 
-Handler row_forward_handler() { return {load_set<row::kernels>, forward}; }
-Handler row_backward_handler() { return {load_set<row::kernels>, backward}; }
-
 Handlers row_norm_handlers() {
-  return {
-      initializer<load_set<row::kernels>>,
-      {{"jax_norm_row_forward", handler<forward>}, {"jax_norm_row_backward", handler<backward>}}};
+  constexpr auto load = load_set<row::kernels>;
+  return {{"jax_norm_row_forward", kHandler<load, forward>},
+          {"jax_norm_row_backward", kHandler<load, backward>}};
 }
 
 }  // namespace jax_norm
