@@ -93,6 +93,7 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   src/host/ffi/handlers.cc
   src/host/module.cc
   src/host/region/buffers.cc
+  src/host/region/frozen.cc
   src/host/region/library.cc
   src/host/region/row_handler.cc
   src/host/region/slab_handler.cc

@@ -13,7 +13,7 @@ MAX_BUFFERS = 40
 
 
 class Role(enum.IntEnum):
-    """How a kernel moves an array. src/host/region/buffers.h has the same numbers."""
+    """How a kernel moves an array. src/host/region/role.h has the same numbers."""
 
     UNUSED = 0  # The first operand gives the shape, and need not be read.
     INPUT = 1  # It has x's shape.

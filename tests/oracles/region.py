@@ -79,11 +79,10 @@ def draw_gradients(function, arrays):
     return [np.asarray(rng.normal(size=own.shape)).astype(own.dtype) for own in types]
 
 
-def check(function, *arrays, implementation=None, tolerance=2e-5, wrap=lambda f: f):
-    ours, unfused = (
-        wrap(fused(function, implementation)),
-        functools.partial(function, our_norm("xla")),
-    )
+def check(function, *arrays, implementation=None, tolerance=2e-5, wrap=lambda f: f, program=None):
+    """`program` takes the place of the function under `fuse`, if it is given."""
+    ours = wrap(program or fused(function, implementation))
+    unfused = functools.partial(function, our_norm("xla"))
     types = jax.tree.leaves(jax.eval_shape(wrap(unfused), *arrays))
     given = draw_gradients(ours, arrays)
     results, gradients = jax.jit(functools.partial(step, ours))(arrays, given)

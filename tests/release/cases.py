@@ -13,7 +13,7 @@ from oracles.row import EVERYTHING, RowCase, normalized
 
 import jax_norm
 
-FOLDER = pathlib.Path(__file__).parent / "programs"
+FOLDER = pathlib.Path(__file__).parent / "programs" / "0.1.0"
 TARGETS = {
     *(f"jax_norm_batch_{name}" for name in ("forward", "stats", "apply")),
     *(f"jax_norm_batch_{name}" for name in ("backward", "backward_reduce", "backward_apply")),

@@ -16,7 +16,7 @@ _KEPT = 2
 
 
 class Kind(enum.IntEnum):
-    """What an exchange reduces. src/host/row/merge.h has the same numbers."""
+    """What an exchange reduces. src/host/row/layout.h has the same numbers."""
 
     SUMS = 0  # One or two.
     MOMENTS = 1

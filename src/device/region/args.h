@@ -8,9 +8,8 @@
 namespace jax_norm::region {
 
 // An exported program holds its kernels' machine code, which must agree with the host on the layout
-// and meaning of the arguments and the plan. Raise this number whenever either changes.
+// and meaning of the arguments and the plan. src/host/region/frozen.cc checks that it still does.
 constexpr int kAbiVersion = 1;
-static_assert(sizeof(row::Plan) == 224 && sizeof(slab::Plan) == 336, "raise kAbiVersion");
 
 // Finds an array's own row for a row of x. The array may be broadcast along any of x's leading
 // axes, as long as its other axes form at most two runs. A slab kernel uses this for single

@@ -7,25 +7,11 @@
 
 #include "device/region/args.h"
 #include "host/ffi/call.h"
+#include "host/region/role.h"
 
 namespace jax_norm::region {
 
 using Sizes = ffi::Span<const int64_t>;
-
-// These values appear in exported programs. jax_norm/_codegen/buffers.py explains them.
-enum Role {
-  kUnused,
-  kInput,
-  kTable,
-  kPosition,
-  kWord,
-  kOutput,
-  kWordOutput,
-  kSum,
-  kRepeated,
-  kBits,
-  kBitsOutput,
-};
 
 constexpr int64_t kMaxRows = 1 << 30;  // RowIndex needs room above a row's index in 31 bits.
 

@@ -14,6 +14,11 @@ namespace jax_norm::row {
 // The fewest threads in a part, which bounds the workspace. Every Op fits any chip with so few.
 constexpr int kMinPartThreads = 64;
 
+constexpr int kMaxSums = 12;
+
+// What the partials of a row are. The values appear in exported programs.
+enum class Reduction { kSums, kMoments, kMax };
+
 inline std::strong_ordering operator<=>(const Shape& a, const Shape& b) {
   return std::tie(a.samples, a.rows, a.heads, a.width) <=>
          std::tie(b.samples, b.rows, b.heads, b.width);

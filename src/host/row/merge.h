@@ -8,11 +8,6 @@
 
 namespace jax_norm::row {
 
-constexpr int kMaxSums = 12;
-
-// What the partials of a row are. The values appear in exported programs.
-enum class Reduction { kSums, kMoments, kMax };
-
 // Merges each streamed row's partials into its totals.
 cudaError_t merge_rows(const Plan& plan, Reduction reduction, const Partial* partials, void* totals,
                        cudaStream_t stream);
