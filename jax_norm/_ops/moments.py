@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_norm._primitive.kernel import is_symbolic
+from jax_norm._region.evaluate import variance_from
 
 
 class Moments(NamedTuple):
@@ -36,8 +37,7 @@ def pool(
     (origin,) = average(jax.lax.stop_gradient(means))
     deviations = means - origin
     correction, squares = average(deviations, variances + jnp.square(deviations))
-    var = squares - jnp.square(correction)
-    return origin + correction, jnp.where(var < 0, 0, var)
+    return origin + correction, variance_from(squares, correction)
 
 
 def measure_rows_at_once(x: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -182,13 +182,20 @@ def _pull_back(
 
 def _through_moment(gradients: _Gradients, node: Node, gradient: int, new: Sequence[int]) -> int:
     builder, (value, *mask_and_count) = gradients.builder, (new[arg] for arg in node.args)
-    apply = builder.apply
+    apply, total = builder.apply, gradient
     if mask_and_count:
         gradient = _per_value(builder, gradient, mask_and_count[1])
     else:
         gradient = apply("mul", gradient, apply("inverse_width"))
     if node.op == "variance":
-        deviation = apply("center", value, new[gradients.nodes.index(node._replace(op="mean"))])
+        # Forward may center on a pooled mean. Its deviations serve here too, which saves registers.
+        mean = gradients.nodes.index(node._replace(op="mean"))
+        centers = (n for n in gradients.nodes if n.op == "center" and n.args[0] == node.args[0])
+        origin = next((center.args[1] for center in centers), mean)
+        if origin != mean:
+            offset = apply("sub", new[origin], new[mean])
+            gradients.add(mean, apply("mul", offset, apply("add", total, total)), Span.ROW)
+        deviation = apply("center", value, new[origin])
         gradient = apply("mul", deviation, apply("add", gradient, gradient))
     if mask_and_count:
         return apply("select_n", mask_and_count[0], builder.constant(0), gradient)

@@ -5,20 +5,10 @@ reduces each channel on its own, and then pools the channels that share statisti
 """
 
 import functools
-from typing import NamedTuple
 
 import numpy as np
 
-from jax_norm._region import linear
 from jax_norm._region.program import Builder, Program, Span, needed_for
-
-
-class _Peeled(NamedTuple):
-    """`value * scale + shift`, where the last two are the same at all of a channel's positions."""
-
-    value: int
-    scale: int | None = None
-    shift: int | None = None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -49,7 +39,7 @@ def by_channel(
             new.append(statistics["center"])
         else:
             new.append(builder.copy(node, args))
-    return linear.fold(builder.finish({name: new[number] for name, number in program.results}))
+    return builder.finish({name: new[number] for name, number in program.results})
 
 
 def _statistics(
@@ -58,7 +48,7 @@ def _statistics(
     """The norm's mean, variance, any count, and its input minus the mean, by their ops."""
     apply = builder.apply
     # A channel whose mask selects nothing has the mean 0, whatever its shift is.
-    value, scale, shift = _peel(builder, total) if mask is None else _Peeled(total)
+    value, shift = _without_shift(builder, total) if mask is None else (total, None)
     sources = (builder.nodes[number] for number in needed_for(builder.nodes, [value]))
     if sum(n.op == "operand" and n.span > Span.ROW for n in sources) > 1 and dtype != np.float32:
         value = apply(
@@ -68,40 +58,39 @@ def _statistics(
     counts = [] if mask is None else [apply("count", value, mask)]
     args = [value] if mask is None else [value, mask, *counts]
     mean, variance = apply("mean", *args), apply("variance", *args)
-    centered = apply("center", value, mean)
-    if scale is not None:
-        mean, centered = apply("mul", mean, scale), apply("mul", centered, scale)
-        variance = apply("mul", variance, apply("square", scale))
+    origin = mean  # What the value is centered on.
     if shift is not None:
         mean = apply("add", mean, shift)
     if is_pooled:
         counts += [apply("pooled_count", mean, variance, count) for count in counts]
         args = [mean, variance, *counts]
         mean, variance = apply("pooled_mean", *args), apply("pooled_variance", *args)
-        centered = apply("add", centered, apply("sub", args[0], mean))
+        origin = mean if shift is None else apply("sub", mean, shift)
     elif shift is not None:  # It cancels, unless it is not finite.
-        centered = apply("add", centered, apply("sub", shift, shift))
+        variance = apply("add", variance, apply("sub", shift, shift))
+    centered = apply("center", value, origin)
     return {"mean": mean, "variance": variance, "center": centered} | dict(
         zip(["count"], counts[-1:], strict=False)
     )
 
 
-def _peel(builder: Builder, number: int) -> _Peeled:
-    """Such a scale and shift act on the statistics alone, and cost nothing for each element."""
+def _without_shift(builder: Builder, number: int) -> tuple[int, int | None]:
+    """Returns a node as a value, plus a shift that is the same at all of a channel's positions.
+
+    Such a shift acts on the mean alone, and costs nothing for each element. A scale stays in the
+    value, whose squares could otherwise overflow where the user's do not.
+    """
     node, apply = builder.nodes[number], builder.apply
     if node.op == "widen":
-        return _peel(builder, node.args[0])
-    if node.op not in ("add", "sub", "mul"):
-        return _Peeled(number)
+        return _without_shift(builder, node.args[0])
+    if node.op not in ("add", "sub"):
+        return number, None
     inner, other = node.args
-    if node.op != "sub" and builder.nodes[inner].span <= Span.ROW:
+    if node.op == "add" and builder.nodes[inner].span <= Span.ROW:
         inner, other = other, inner
     if builder.nodes[other].span > Span.ROW:
-        return _Peeled(number)
+        return number, None
 
-    value, scale, shift = _peel(builder, inner)
-    if node.op == "mul":
-        scale = other if scale is None else apply("mul", scale, other)
-        return _Peeled(value, scale, None if shift is None else apply("mul", shift, other))
+    value, shift = _without_shift(builder, inner)
     other = apply("neg", other) if node.op == "sub" else other
-    return _Peeled(value, scale, other if shift is None else apply("add", shift, other))
+    return value, other if shift is None else apply("add", shift, other)

@@ -1,11 +1,21 @@
 """The element-wise primitives that a region can hold. To add one, add its row to `TABLE`."""
 
+import enum
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 from jax import lax
+
+
+class Edge(enum.IntEnum):
+    """What an argument's last bit can decide in a primitive. rounding.py explains the use."""
+
+    NONE = 0
+    KINK = 1  # The slope, as in a maximum.
+    JUMP = 2  # The value, as in a comparison. Or whether there is one, as in a logarithm.
 
 
 class Elementwise(NamedTuple):
@@ -17,12 +27,15 @@ class Elementwise(NamedTuple):
         are in src/device/parts/elementwise.cuh.
       coarse_code: A faster expression that is exact enough for bfloat16.
       param: The equation's parameter that matters, an integer, which `function` takes last.
+      is_exact: Whether the result needs no rounding in its arguments' dtype.
     """
 
     function: Callable[..., Any]
     code: str
     coarse_code: str | None = None
     param: str | None = None
+    edge: Edge = Edge.NONE
+    is_exact: bool = False
 
 
 def _round(x: Any, method: int) -> Any:
@@ -36,33 +49,49 @@ def _with_gaussian_slope(function: Callable[..., Any], sign: int) -> Callable[..
     return own
 
 
+@jax.custom_jvp
+def rsqrt(x: Any) -> jax.Array:
+    """`lax.rsqrt`, with a derivative that stays finite for a tiny variance and epsilon.
+
+    JAX's first forms the slope, which overflows below 1e-26, and only then meets a gradient of 0.
+    """
+    return lax.rsqrt(x)
+
+
+rsqrt.defjvps(lambda tangent, y, _: tangent * y * y * (-0.5 * y))
+
+_Bounded = functools.partial(Elementwise, edge=Edge.JUMP)  # Its domain has an edge.
+_Jump = functools.partial(Elementwise, edge=Edge.JUMP, is_exact=True)
+_Kink = functools.partial(Elementwise, edge=Edge.KINK, is_exact=True)
+_Exact = functools.partial(Elementwise, is_exact=True)
+
 TABLE = {
     "add": Elementwise(lax.add, "{0} + {1}"),
     "sub": Elementwise(lax.sub, "{0} - {1}"),
     "center": Elementwise(lax.sub, "{0} - {1}"),  # A value minus its mean. See linear.py.
     "mul": Elementwise(lax.mul, "{0} * {1}"),
-    "div": Elementwise(lax.div, "divide({0}, {1})", "{0} * reciprocal({1})"),
-    "neg": Elementwise(lax.neg, "-{0}"),
-    "abs": Elementwise(lax.abs, "fabsf({0})"),
-    "sign": Elementwise(lax.sign, "sign({0})"),
-    "max": Elementwise(lax.max, "maximum({0}, {1})"),
-    "min": Elementwise(lax.min, "minimum({0}, {1})"),
-    "clamp": Elementwise(lax.clamp, "minimum(maximum({0}, {1}), {2})"),
-    "floor": Elementwise(lax.floor, "floorf({0})"),
-    "ceil": Elementwise(lax.ceil, "ceilf({0})"),
-    "round": Elementwise(_round, "{param} ? rintf({0}) : roundf({0})", param="rounding_method"),
+    "div": Elementwise(lax.div, "divide({0}, {1})"),
+    "neg": _Exact(lax.neg, "-{0}"),
+    "abs": _Kink(lax.abs, "fabsf({0})"),
+    "sign": _Jump(lax.sign, "sign({0})"),
+    "max": _Kink(lax.max, "maximum({0}, {1})"),
+    "min": _Kink(lax.min, "minimum({0}, {1})"),
+    "clamp": _Kink(lax.clamp, "minimum(maximum({0}, {1}), {2})"),
+    "floor": _Jump(lax.floor, "floorf({0})"),
+    "ceil": _Jump(lax.ceil, "ceilf({0})"),
+    "round": _Jump(_round, "{param} ? rintf({0}) : roundf({0})", param="rounding_method"),
     "square": Elementwise(lax.square, "{0} * {0}"),
     "one_minus_square": Elementwise(lambda x: (1 + x) * (1 - x), "(1.0f + {0}) * (1.0f - {0})"),
     "integer_pow": Elementwise(lax.integer_pow, "power<{param}>({0})", param="y"),
-    "pow": Elementwise(lax.pow, "powf({0}, {1})"),
-    "sqrt": Elementwise(lax.sqrt, "square_root({0})"),
-    "rsqrt": Elementwise(lax.rsqrt, "rsqrtf({0})"),
+    "pow": _Bounded(lax.pow, "powf({0}, {1})"),
+    "sqrt": _Bounded(lax.sqrt, "square_root({0})"),
+    "rsqrt": _Bounded(rsqrt, "rsqrtf({0})"),
     "cbrt": Elementwise(lax.cbrt, "cbrtf({0})"),
     "exp": Elementwise(lax.exp, "expf({0})", "coarse_exp({0})"),
     "exp2": Elementwise(lax.exp2, "exp2f({0})"),
     "expm1": Elementwise(lax.expm1, "expm1f({0})"),
-    "log": Elementwise(lax.log, "logf({0})", "__logf({0})"),
-    "log1p": Elementwise(lax.log1p, "log1pf({0})"),
+    "log": _Bounded(lax.log, "logf({0})", "__logf({0})"),
+    "log1p": _Bounded(lax.log1p, "log1pf({0})"),
     "logistic": Elementwise(lax.logistic, "sigmoid({0})"),
     "tanh": Elementwise(lax.tanh, "tanhf({0})", "coarse_tanh({0})"),
     "erf": Elementwise(_with_gaussian_slope(lax.erf, 1), "erff({0})"),
@@ -70,26 +99,26 @@ TABLE = {
     "sin": Elementwise(lax.sin, "sinf({0})"),
     "cos": Elementwise(lax.cos, "cosf({0})"),
     "tan": Elementwise(lax.tan, "tanf({0})"),
-    "asin": Elementwise(lax.asin, "asinf({0})"),
-    "acos": Elementwise(lax.acos, "acosf({0})"),
+    "asin": _Bounded(lax.asin, "asinf({0})"),
+    "acos": _Bounded(lax.acos, "acosf({0})"),
     "atan": Elementwise(lax.atan, "atanf({0})"),
     "atan2": Elementwise(lax.atan2, "atan2f({0}, {1})"),
     "sinh": Elementwise(lax.sinh, "sinhf({0})"),
     "cosh": Elementwise(lax.cosh, "coshf({0})"),
     "asinh": Elementwise(lax.asinh, "asinhf({0})"),
-    "acosh": Elementwise(lax.acosh, "acoshf({0})"),
-    "atanh": Elementwise(lax.atanh, "atanhf({0})"),
-    "eq": Elementwise(lax.eq, "{0} == {1}"),
-    "ne": Elementwise(lax.ne, "{0} != {1}"),
-    "lt": Elementwise(lax.lt, "{0} < {1}"),
-    "le": Elementwise(lax.le, "{0} <= {1}"),
-    "gt": Elementwise(lax.gt, "{0} > {1}"),
-    "ge": Elementwise(lax.ge, "{0} >= {1}"),
-    "is_finite": Elementwise(lax.is_finite, "isfinite({0})"),
-    "and": Elementwise(lax.bitwise_and, "{0} && {1}"),
-    "or": Elementwise(lax.bitwise_or, "{0} || {1}"),
-    "xor": Elementwise(lax.bitwise_xor, "{0} != {1}"),
-    "not": Elementwise(lax.bitwise_not, "!{0}"),
-    "select_n": Elementwise(lax.select_n, "{0} ? {2} : {1}"),
-    "stop_gradient": Elementwise(lax.stop_gradient, "{0}"),
+    "acosh": _Bounded(lax.acosh, "acoshf({0})"),
+    "atanh": _Bounded(lax.atanh, "atanhf({0})"),
+    "eq": _Jump(lax.eq, "{0} == {1}"),
+    "ne": _Jump(lax.ne, "{0} != {1}"),
+    "lt": _Jump(lax.lt, "{0} < {1}"),
+    "le": _Jump(lax.le, "{0} <= {1}"),
+    "gt": _Jump(lax.gt, "{0} > {1}"),
+    "ge": _Jump(lax.ge, "{0} >= {1}"),
+    "is_finite": _Jump(lax.is_finite, "isfinite({0})"),
+    "and": _Exact(lax.bitwise_and, "{0} && {1}"),
+    "or": _Exact(lax.bitwise_or, "{0} || {1}"),
+    "xor": _Exact(lax.bitwise_xor, "{0} != {1}"),
+    "not": _Exact(lax.bitwise_not, "!{0}"),
+    "select_n": _Exact(lax.select_n, "{0} ? {2} : {1}"),
+    "stop_gradient": _Exact(lax.stop_gradient, "{0}"),
 }

@@ -1,6 +1,5 @@
 """Runs a program as plain JAX."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_norm._region.elementwise import TABLE
+from jax_norm._region.narrow import round_to
 from jax_norm._region.program import Custom, Node, Pairing, Program, numbered, value_of
 
 
@@ -25,34 +25,12 @@ def apply(node: Node, *args: Any, enclosing: Custom | None = None) -> Any:
     if node.op == "widen":
         return args[0]
     if node.op == "narrow":
-        dtype = np.dtype(str(node.param))
-        # A rule must stay linear in its tangents, which `round_to` only is for FP8.
-        return args[0] if enclosing and dtype.itemsize > 1 else round_to(args[0], dtype)
+        return round_to(args[0], np.dtype(str(node.param)))
     args = tuple(jnp.broadcast_arrays(*args))
     if isinstance(node.param, Custom):
         function = _custom_function(node.param if node.param.rule else enclosing)
         return function(*args)[node.param.index]
     return TABLE[node.op].function(*args, *([] if node.param is None else [node.param]))
-
-
-def round_to(x: jax.Array, dtype: np.dtype) -> jax.Array:
-    """Rounds x to that dtype's precision, and keeps its own dtype."""
-    if dtype.itemsize == 1:
-        return x.astype(dtype).astype(x.dtype)
-    return x if dtype.itemsize >= x.dtype.itemsize else _round_to(x, dtype)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _round_to(x: jax.Array, dtype: np.dtype) -> jax.Array:
-    """XLA would remove a cast there and back. Gradients pass unrounded."""
-    if dtype == jnp.bfloat16:  # This takes fewer instructions, which matters to small calls.
-        word = jax.lax.bitcast_convert_type(x.astype(dtype), jnp.uint16).astype(jnp.uint32) << 16
-        return jax.lax.bitcast_convert_type(word, jnp.float32).astype(x.dtype)
-    rounded = jax.lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(dtype).nmant)
-    return rounded.astype(dtype).astype(x.dtype)
-
-
-_round_to.defjvp(lambda dtype, primals, tangents: (_round_to(primals[0], dtype), tangents[0]))
 
 
 def join(pairing: Pairing, first: jax.Array, second: jax.Array, width: int) -> jax.Array:
@@ -66,13 +44,17 @@ def _run(
     program: Program, operands: Mapping[str, Any], width: int, enclosing: Custom | None
 ) -> dict[str, Any]:
     rank = max(map(jnp.ndim, operands.values()), default=1)
+    tangents = (n for name, n in program.operands.items() if enclosing and name.startswith("t"))
+    linear = program.following(tangents)
     values: list[Any] = []
-    for node in program.nodes:
+    for number, node in enumerate(program.nodes):
         args = [values[arg] for arg in node.args]
         if node.op == "operand":
             value = operands[str(node.param)].astype(bool if node.is_bool else jnp.float32)
         elif node.op == "constant":
             value = jnp.asarray(value_of(node))
+        elif node.op == "narrow" and number in linear and np.dtype(str(node.param)).itemsize > 1:
+            value = args[0]  # Gradients pass unrounded.
         elif node.op in TABLE or node.op in ("widen", "narrow", "custom"):
             value = apply(node, *args, enclosing=enclosing)
         else:
@@ -104,7 +86,12 @@ def _across_columns(op: str, args: list[jax.Array], width: int, pairing: Any) ->
     correction = (x - origin).mean(-1, keepdims=True)
     if op == "mean":
         return origin + correction
-    variance = jnp.square(x - origin).mean(-1, keepdims=True) - jnp.square(correction)
+    return variance_from(jnp.square(x - origin).mean(-1, keepdims=True), correction)
+
+
+def variance_from(mean_square: jax.Array, mean: jax.Array) -> jax.Array:
+    """Returns the variance. It is never negative, and is infinite if the squares overflowed."""
+    variance = mean_square - jnp.square(jnp.where(mean_square == jnp.inf, 0, mean))
     return jnp.where(variance < 0, 0, variance)
 
 

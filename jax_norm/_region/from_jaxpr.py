@@ -5,6 +5,7 @@ An equation's arrays may have any shapes that broadcast against each other as in
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,8 +15,10 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jax.sharding import AbstractMesh, AxisType
 
+from jax_norm._region import rounding
 from jax_norm._region.elementwise import TABLE
-from jax_norm._region.program import Builder, Custom, Program, numbered, without_rules
+from jax_norm._region.narrow import round_p
+from jax_norm._region.program import Builder, Custom, Node, Program, numbered, without_rules
 
 FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
 FLOAT8S = tuple(map(np.dtype, (jnp.float8_e4m3fn, jnp.float8_e5m2)))
@@ -27,6 +30,9 @@ _RULE_DEPTH = 4
 
 REMAT3 = "RematTraced"  # What `jax.checkpoint` leaves under `jax_remat3`.
 
+# A function of more equations than this, with those of the `jit`s in it, is not translated.
+_MAX_EQNS = 512
+
 _IDENTITIES = ("copy", "pvary")
 
 
@@ -35,7 +41,10 @@ class Unsupported(Exception):
 
 
 def program_of(eqn: JaxprEqn) -> Program | None:
-    """A program whose operands "0", "1", ... are the equation's inputs, and whose result is "y"."""
+    """A program whose operands "0", "1", ... are the equation's inputs, and whose result is "y".
+
+    It has the marks that rounding.py describes.
+    """
     try:
         return _program(lambda builder, args: _apply(builder, eqn, args, _RULE_DEPTH), eqn.invars)
     except Unsupported:
@@ -49,7 +58,7 @@ def trace(function: Callable[..., Any], are_bool: Sequence[bool]) -> Program:
         jaxpr = jax.make_jaxpr(function)(*types).jaxpr
     builder = Builder()
     args = _operands(builder, jaxpr.invars)
-    return builder.finish(numbered(_call(builder, jaxpr, args, _RULE_DEPTH)))
+    return rounding.settled(builder.finish(numbered(_call(builder, jaxpr, args, _RULE_DEPTH))))
 
 
 def without_a_mesh() -> Any:
@@ -76,6 +85,16 @@ def inner_jaxprs(eqn: JaxprEqn) -> list[Jaxpr]:
     return [jaxpr for value in values if (jaxpr := as_jaxpr(value)) is not None]
 
 
+_counts: weakref.WeakKeyDictionary[Jaxpr, int] = weakref.WeakKeyDictionary()
+
+
+def count_eqns(jaxpr: Jaxpr) -> int:
+    """Returns the number of its equations, counting those of a function once for each call."""
+    if jaxpr not in _counts:
+        _counts[jaxpr] = sum(1 + sum(map(count_eqns, inner_jaxprs(eqn))) for eqn in jaxpr.eqns)
+    return _counts[jaxpr]
+
+
 def is_plain_jit(eqn: JaxprEqn) -> bool:
     """Whether it is a `jit` that promises nothing more than its body does."""
     if eqn.primitive.name != "jit":
@@ -90,6 +109,14 @@ def is_plain_jit(eqn: JaxprEqn) -> bool:
 def is_offloaded(eqn: JaxprEqn) -> bool:
     """Whether `compute_on` has placed it. From jax 0.12 on, that is a primitive of its own."""
     return getattr(eqn.ctx, "compute_type", None) is not None
+
+
+def have_one_context(a: JaxprEqn, b: JaxprEqn) -> bool:
+    """Returns whether `set_xla_metadata` and `compute_on` say the same of two equations."""
+    return all(
+        (getattr(a.ctx, name, None) or None) == (getattr(b.ctx, name, None) or None)
+        for name in ("xla_metadata", "compute_type")
+    )
 
 
 def has_default_accuracy(eqn: JaxprEqn) -> bool:
@@ -114,7 +141,7 @@ def _program(build: Callable[[Builder, list[int]], list[int]], variables: Sequen
 
 
 def _call(builder: Builder, jaxpr: Jaxpr, args: Sequence[int], depth: int) -> list[int]:
-    if jaxpr.constvars or len(jaxpr.invars) != len(args):
+    if jaxpr.constvars or len(jaxpr.invars) != len(args) or count_eqns(jaxpr) > _MAX_EQNS:
         raise Unsupported
     known = dict(zip(jaxpr.invars, args, strict=True))
 
@@ -135,6 +162,8 @@ def _apply(builder: Builder, eqn: JaxprEqn, args: list[int], depth: int) -> list
     name = "add" if eqn.primitive.name == "add_any" else eqn.primitive.name
     if eqn.effects or not eqn.outvars or not has_default_accuracy(eqn):
         raise Unsupported
+    if not all(have_one_context(eqn, e) for jaxpr in inner_jaxprs(eqn) for e in jaxpr.eqns):
+        raise Unsupported
     if is_plain_jit(eqn):
         return _call(builder, inner_jaxprs(eqn)[0], args, depth)
     # On a mesh, the derivatives of jax 0.12 have sums over no axes.
@@ -153,6 +182,8 @@ def _apply(builder: Builder, eqn: JaxprEqn, args: list[int], depth: int) -> list
         raise Unsupported
     if name == "convert_element_type":
         return [_cast(builder, args[0], *dtypes)]
+    if eqn.primitive is round_p:
+        return [builder.apply("narrow", *args, param=eqn.params["dtype"].name)]
     # Arithmetic on FP8 would have to round after each step.
     if not all(_is_one_of(dtype, (*FLOATS, np.dtype(bool))) for dtype in dtypes):
         raise Unsupported
@@ -161,14 +192,26 @@ def _apply(builder: Builder, eqn: JaxprEqn, args: list[int], depth: int) -> list
     if name == "custom_jvp_call":
         custom = _custom(eqn, depth)
         results = (dataclasses.replace(custom, index=i) for i in range(len(eqn.outvars)))
-        return [builder.apply("custom", *args, param=own, coarse=coarse) for own in results]
+        nodes = [builder.apply("custom", *args, param=own, coarse=coarse) for own in results]
+        if all(_is_exact(node.op) for node in custom.value.nodes):
+            return nodes
+        return [
+            rounding.marked(builder, node, _dtype(var).name)
+            for node, var in zip(nodes, eqn.outvars, strict=True)
+        ]
     if name not in TABLE or (name == "select_n" and len(args) != 3):
         raise Unsupported
     if is_bool and name in ("add", "mul", "max", "min"):
         name = "or" if name in ("add", "max") else "and"
     key = TABLE[name].param
     param = key and int(eqn.params[key])
-    return [builder.apply(name, *args, param=param, is_bool=is_bool, coarse=coarse)]
+    node = builder.apply(name, *args, param=param, is_bool=is_bool, coarse=coarse)
+    return [node if _is_exact(name) else rounding.marked(builder, node, result.dtype.name)]
+
+
+def _is_exact(op: str) -> bool:
+    """Returns whether such a node's value needs no rounding in its arguments' dtype."""
+    return TABLE[op].is_exact if op in TABLE else op in ("operand", "constant")
 
 
 def _is_one_of(dtype: Any, dtypes: Sequence[np.dtype]) -> bool:
@@ -184,7 +227,7 @@ def _cast(builder: Builder, value: int, source: Any, target: np.dtype) -> int:
         return builder.apply("ne", value, zero, is_bool=True)
     if source == np.bool_:
         return builder.apply("select_n", value, zero, one)
-    if not _is_one_of(source, DTYPES):
+    if not _is_one_of(source, DTYPES) and target == jnp.float32:
         return value
     if source in FLOAT8S:  # JAX would round the gradient to FP8 here.
         return builder.apply("narrow", value, param=source.name)
@@ -196,10 +239,13 @@ def _cast(builder: Builder, value: int, source: Any, target: np.dtype) -> int:
 def _custom(eqn: JaxprEqn, depth: int) -> Custom:
     if eqn.params["num_consts"] or any(_dtype(v) == np.bool_ for v in (*eqn.invars, *eqn.outvars)):
         raise Unsupported
+    # A function need not use all of its arguments, so those may have any shapes.
+    if not all(_broadcasts_to(arg, result) for arg in eqn.invars for result in eqn.outvars):
+        raise Unsupported
     (body,) = inner_jaxprs(eqn)
     builder = Builder()
     values = numbered(_call(builder, body, _operands(builder, eqn.invars), 0), "y")
-    value = without_rules(builder.finish(values).exact())
+    value = rounding.settled(without_rules(builder.finish(values).exact()))
     if depth == 0:
         return Custom(value, None)
 
@@ -207,6 +253,7 @@ def _custom(eqn: JaxprEqn, depth: int) -> Custom:
     args = _operands(builder, eqn.invars) + _operands(builder, eqn.invars, "t")
     results, count = _call(builder, _rule_of(eqn), args, depth - 1), len(values)
     rule = builder.finish(numbered(results[:count], "y") | numbered(results[count:], "dy")).exact()
+    rule = rounding.settled(rule)
     if not _same_value(without_rules(rule.only(values)), value):
         raise Unsupported
 
@@ -226,9 +273,23 @@ def _custom(eqn: JaxprEqn, depth: int) -> Custom:
     return Custom(value, rule)
 
 
+def _broadcasts_to(var: Any, other: Any) -> bool:
+    shape, target = var.aval.shape, other.aval.shape
+    sizes = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in sizes)
+
+
 def _same_value(*programs: Program) -> bool:
+    """Returns whether the programs compute the same, apart from their roundings."""
     builder = Builder()
-    return len({(*builder.inline(program, {}).values(),) for program in programs}) == 1
+    unrounded = (dataclasses.replace(p, nodes=tuple(map(_as_mark, p.nodes))) for p in programs)
+    results = (builder.inline(rounding.settled(p, decides=False), {}) for p in unrounded)
+    return len({(*own.values(),) for own in results}) == 1
+
+
+def _as_mark(node: Node) -> Node:
+    is_to_half = node.op == "narrow" and np.dtype(str(node.param)) in FLOATS
+    return node._replace(op="may_round") if is_to_half else node
 
 
 def _rule_of(eqn: JaxprEqn) -> Jaxpr:

@@ -1,10 +1,21 @@
-"""Simplifications that rest on linearity. They change only the rounding."""
+"""Simplifications that rest on backward being linear in its gradients."""
 
-import collections
 import functools
-from typing import NamedTuple
+import itertools
+from collections.abc import Sequence
+from typing import Any
 
-from jax_norm._region.program import POOLS, REDUCTIONS, Builder, Node, Program, Span
+import numpy as np
+
+from jax_norm._region.program import POOLS, REDUCTIONS, Builder, Node, Program, Span, needed_for
+
+_LARGEST = float(np.finfo(np.float32).max)
+
+_FACTORS, _SHIFTS = ("mul", "div", "neg", "widen"), ("add", "sub")
+_Step = tuple[Any, ...]  # An op, and any further argument of it.
+
+# A sum of products. It maps each total, or None for 1, to the node that it multiplies.
+_Terms = dict[int | None, int]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -35,141 +46,137 @@ def without_operands(program: Program, absent: tuple[str, ...]) -> Program:
     )
 
 
-class _Term(NamedTuple):
-    """A value that is the same in the whole row, times one that is not. None stands for 1."""
+def factor_sums(program: Program, variance: str | None, is_pooled: bool) -> Program:
+    """Rewrites a slab's backward program so that one pass over a row makes all of its sums.
 
-    factor: int | None
-    value: int | None
+    Some sums run over values that need the totals of others. But backward is linear in those
+    totals. So such a value is a sum of *terms*, each a total's multiple that is known at once, and
+    the total moves out of the sum. A node has one term for each total, however long the program is.
 
-
-def _times(builder: Builder, a: int | None, b: int | None) -> int | None:
-    return a if b is None else b if a is None else builder.apply("mul", a, b)
-
-
-def _or_one(builder: Builder, node: int | None) -> int:
-    return builder.constant(1) if node is None else node
-
-
-def _total(builder: Builder, terms: list[_Term]) -> int:
-    """It starts from the terms without a value, so that each further one is one multiply-add."""
-    ordered = sorted(terms, key=lambda term: term.value is not None)
-    products = [_or_one(builder, _times(builder, *term)) for term in ordered]
-    return functools.reduce(
-        functools.partial(builder.apply, "add"), products or [builder.constant(0)]
-    )
-
-
-def _negated(builder: Builder, terms: list[_Term]) -> list[_Term]:
-    return [_Term(builder.apply("neg", _or_one(builder, f)), value) for f, value in terms]
-
-
-def _over(builder: Builder, terms: list[_Term], divisor: int) -> list[_Term]:
-    if builder.nodes[divisor].span <= Span.ROW:
-        return [_Term(builder.apply("div", _or_one(builder, f), divisor), v) for f, v in terms]
-    return [_Term(f, builder.apply("div", _or_one(builder, v), divisor)) for f, v in terms]
-
-
-def _product(builder: Builder, left: list[_Term], right: list[_Term]) -> list[_Term]:
-    return [
-        _Term(_times(builder, a.factor, b.factor), _times(builder, a.value, b.value))
-        for a in left
-        for b in right
-    ]
-
-
-def _combined(builder: Builder, node: Node, args: list[list[_Term]], last: int) -> list[_Term]:
-    """The terms of a linear node, from those of its arguments. `last` is its last argument."""
-    match node.op:
-        case "add":
-            return args[0] + args[1]
-        case "sub":
-            return args[0] + _negated(builder, args[1])
-        case "neg":
-            return _negated(builder, args[0])
-        case "mul":
-            return _product(builder, *args)
-        case "div":
-            return _over(builder, args[0], last)
-    return args[0]
-
-
-def _single(builder: Builder, node: int) -> list[_Term]:
-    return [_Term(node, None) if builder.nodes[node].span <= Span.ROW else _Term(None, node)]
-
-
-def factor_sums(program: Program) -> Program:
-    """Moves what is the same in the whole row out of a backward program's sums.
-
-    Many sums then turn out equal. And no sum depends on another any more, because backward is
-    linear in its sums, so one pass over the row makes all of them.
+    Args:
+      variance: The operand that holds the norm's variance, if backward has it.
+      is_pooled: Whether several rows share their statistics.
     """
     builder, nodes, new = Builder(), program.nodes, list[int]()
-    waits = program.following(program.having(*REDUCTIONS, *POOLS))
-    zero = builder.constant(0)
+    waiting = program.following(program.having(*REDUCTIONS, *POOLS))
+    summed = needed_for(nodes, (nodes[number].args[0] for number in program.having("row_sum")))
+    terms: dict[int, _Terms] = {}
 
-    @functools.cache
-    def terms_of(number: int) -> list[_Term]:
-        node = nodes[number]
-        if node.span <= Span.ROW:
-            return [] if new[number] == zero else _single(builder, new[number])
-        if number not in waits and node.op not in ("mul", "div", "neg", "widen"):
-            return _single(builder, new[number])
-        if node.op != "select_n":
-            return _combined(builder, node, [*map(terms_of, node.args)], new[node.args[-1]])
-        selected = []
-        for side, arg in enumerate(node.args[1:]):
-            for factor, value in terms_of(arg):
-                cases = [zero, zero]
-                cases[side] = _or_one(builder, value)
-                selected.append(_Term(factor, builder.apply("select_n", new[node.args[0]], *cases)))
-        return selected
-
-    def summed(term: _Term) -> _Term:
-        if term.value is None:
-            (own,) = _over(builder, [term], builder.apply("inverse_width"))
-            return own
-        return _Term(_times(builder, term.factor, builder.apply("row_sum", term.value)), None)
-
-    for node in nodes:
-        if node.op == "row_sum":
-            # The deviations from a mean add up to 0.
-            terms = terms_of(node.args[0])
-            terms = [t for t in terms if t.value is None or builder.nodes[t.value].op != "center"]
-            new.append(_total(builder, [*map(summed, terms)]))
-        else:
-            new.append(builder.copy(node, [new[arg] for arg in node.args]))
-    return builder.finish({name: new[number] for name, number in program.results})
-
-
-def fold(program: Program) -> Program:
-    """Merges each chain of scales and shifts that are the same in the whole row into one of each.
-
-    A slab kernel's thread has several channels, so each such value costs it that many registers.
-    Scaling `a + shift` term by term could cancel, unless `a` is centered. So `center` is kept apart
-    from `sub`, and only there does a scale merge with an earlier shift.
-    """
-    builder, nodes = Builder(), program.nodes
-    uses = collections.Counter(
-        [arg for n in nodes for arg in n.args] + [n for _, n in program.results]
-    )
-    new: list[int] = []
-    chains: dict[int, list[_Term]] = {}
-
-    def terms_of(number: int, is_scaled: bool) -> list[_Term]:
-        terms = chains.get(number, []) if uses[number] == 1 else []
-        values = [builder.nodes[term.value] for term in terms if term.value is not None]
-        may_scale = len(terms) == 1 or [value.op for value in values] == ["center"]
-        return terms if terms and (may_scale or not is_scaled) else _single(builder, new[number])
+    def terms_of(number: int) -> _Terms:
+        if number in terms:
+            return terms[number]
+        if number in waiting:
+            return {new[number]: builder.constant(1)}
+        return {} if new[number] == builder.constant(0) else {None: new[number]}
 
     for number, node in enumerate(nodes):
-        spans = [nodes[arg].span for arg in node.args]
-        is_scale = (node.op == "mul" and min(spans) <= Span.ROW) or (
-            node.op == "div" and spans[1] <= Span.ROW
-        )
-        if node.span > Span.ROW and (is_scale or node.op in ("add", "sub", "neg", "widen")):
-            args = [terms_of(arg, is_scale) for arg in node.args]
-            chains[number] = _combined(builder, node, args, new[node.args[-1]])
-            new.append(_total(builder, chains[number]))
-        else:
-            new.append(builder.copy(node, [new[arg] for arg in node.args]))
+        args = [new[arg] for arg in node.args]
+        if node.op == "row_sum":
+            new.append(_sum_of_terms(builder, terms_of(node.args[0]), is_pooled))
+            continue
+        new.append(builder.copy(node, args))
+        if number in waiting and number in summed and node.span > Span.ROW:
+            is_sum = node.op in ("add", "sub", "select_n")
+            linear = {
+                i: terms_of(arg)
+                for i, arg in enumerate(node.args)
+                if arg in waiting or (is_sum and not nodes[arg].is_bool)
+            }
+            terms[number] = _apply_to_terms(builder, node, args, linear)
+            if variance:
+                terms[number] = _standardize(builder, terms[number], variance)
     return builder.finish({name: new[number] for name, number in program.results})
+
+
+def _apply_to_terms(
+    builder: Builder, node: Node, args: list[int], linear: dict[int, _Terms]
+) -> _Terms:
+    """Returns a node's terms. `linear` has those of each argument that it is linear in."""
+    zero, one, result = builder.constant(0), builder.constant(1), _Terms()
+    for total in dict.fromkeys(total for terms in linear.values() for total in terms):
+        own = [linear[i].get(total, zero) if i in linear else arg for i, arg in enumerate(args)]
+        neutral = {"add": zero, "mul": one}.get(node.op)
+        if neutral in own:
+            result[total] = own[own[0] == neutral]
+        else:
+            result[total] = builder.copy(node, own)
+    return result
+
+
+def _standardize(builder: Builder, terms: _Terms, variance: str) -> _Terms:
+    """Moves the norm's spread from each term that is x's deviation to that term's total.
+
+    The total is about 1 / variance. Without it, the deviation's product with x could overflow.
+    """
+    apply, result = builder.apply, _Terms()
+    for total, value in terms.items():
+        if total is not None and builder.nodes[value].op == "center":
+            square = apply("add", builder.operand(variance, Span.ROW), builder.constant(1))
+            spread = apply("sqrt", apply("min", square, builder.constant(_LARGEST)))
+            total, value = apply("mul", total, spread), apply("mul", value, apply("rsqrt", square))
+        result[total] = value
+    return result
+
+
+def _sum_of_terms(builder: Builder, terms: _Terms, is_pooled: bool) -> int:
+    apply, zero, sums = builder.apply, builder.constant(0), []
+    for total, value in terms.items():
+        if total is None:
+            sums.append(_row_sum(builder, value, shares_sums=True))
+        # The deviations from a row's own mean add up to 0.
+        elif is_pooled or builder.nodes[_peel(builder.nodes, value, _FACTORS)[0]].op != "center":
+            summed = _row_sum(builder, value, shares_sums=False)
+            # A `select` may have discarded every element, and with them a total that is NaN.
+            is_empty = apply("eq", summed, zero, is_bool=True)
+            sums.append(apply("select_n", is_empty, apply("mul", summed, total), zero))
+    return functools.reduce(functools.partial(apply, "add"), sums or [zero])
+
+
+def _row_sum(builder: Builder, value: int, shares_sums: bool) -> int:
+    """Adds the sum of a node over the row, and returns it.
+
+    Factors that are the same in the whole row are applied to the sum instead, one by one, in their
+    order. They stay inside a `select`, which may discard a NaN, and inside a product of arrays,
+    whose range they may be there to limit.
+
+    Args:
+      shares_sums: Whether they, and shifts, do leave a product with x's deviation. Most sums then
+        turn out to be one of two: that of a gradient, or of its product with the deviation.
+    """
+    apply, nodes = builder.apply, builder.nodes
+    value, steps = _peel(nodes, value, _FACTORS)
+    if nodes[value].span <= Span.ROW:
+        return _scale(builder, apply("div", value, apply("inverse_width")), steps)
+    if shares_sums and nodes[value].op == "mul":
+        for one, other in itertools.permutations(nodes[value].args):
+            deviation, own = _peel(nodes, one, _FACTORS + _SHIFTS)
+            if nodes[deviation].op == "center":
+                other, more = _peel(nodes, other, _FACTORS)
+                total = apply("row_sum", apply("mul", deviation, other))
+                return _scale(builder, total, own + more + steps, apply("row_sum", other))
+    return _scale(builder, apply("row_sum", value), steps)
+
+
+def _scale(builder: Builder, total: int, steps: list[_Step], weight: int | None = None) -> int:
+    """Applies steps to a sum instead of to its terms. A shift counts `weight` times."""
+    for op, *factor in steps:
+        if op in _SHIFTS:
+            assert weight is not None
+            total = builder.apply(op, total, builder.apply("mul", weight, *factor))
+        else:
+            total = builder.apply(op, total, *factor)
+    return total
+
+
+def _peel(nodes: Sequence[Node], value: int, ops: tuple[str, ...]) -> tuple[int, list[_Step]]:
+    """Returns a node before its last steps, of those ops, that are the same in the whole row."""
+    steps: list[_Step] = []
+    while nodes[value].span > Span.ROW and nodes[value].op in ops:
+        inner, *factor = nodes[value].args
+        if nodes[value].op in ("mul", "add") and nodes[inner].span <= Span.ROW:
+            inner, factor = factor[0], [inner]
+        if any(nodes[number].span > Span.ROW for number in factor):
+            break
+        steps.insert(0, (nodes[value].op, *factor))
+        value = inner
+    return value, steps

@@ -35,6 +35,7 @@ class Node(NamedTuple):
     | constant | a float32's bits, or a bool | that number |
     | inverse_width | | 1 / the number of columns |
     | narrow | a dtype's name | the argument, rounded to that dtype |
+    | may_round | a dtype's name | the argument, which its author rounded. See rounding.py. |
     | widen | | the argument. It records a cast that loses nothing. |
     | custom | a `Custom` | a function with a derivative rule of its own |
     | row_sum, row_max | | that reduction of the argument over the row |
@@ -165,6 +166,9 @@ class Builder:
             return first.args[op == "second"]
         if first and (first.op, first.param) == (op, param) and op == "narrow":
             return args[0]
+        if first and first.op == "constant" and op == "narrow":
+            with np.errstate(over="ignore"):
+                return self.constant(value_of(first).astype(param))
         span = _SPANS.get(op, max((self.nodes[arg].span for arg in args), default=Span.CONSTANT))
         args = tuple(sorted(args)) if op in ("add", "mul") else args
         return self.add(Node(op, args, param, span, is_bool, coarse))

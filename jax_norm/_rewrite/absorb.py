@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
+from jax_norm._region import from_jaxpr
 from jax_norm._region.from_jaxpr import DTYPES
 from jax_norm._rewrite import steps
 from jax_norm._rewrite.graph import Graph, variables
@@ -176,15 +177,19 @@ class _Growth:
 
     def _is_only_summed(self, var: Any) -> bool:
         """Whether XLA would never write the value, as in a loss. It would fuse it into the sums."""
-        users = self.graph.users(var)
-        return not self.graph.is_used_outside(var, users) and all(
-            user.primitive.name == "reduce_sum"
-            or (user in self.given_back and self._is_only_summed(user.outvars[0]))
-            for user in users
-        )
+        values = [var]
+        for value in values:
+            users = self.graph.users(value)
+            others = [user for user in users if user.primitive.name != "reduce_sum"]
+            if self.graph.is_used_outside(value, users) or not self.given_back.issuperset(others):
+                return False
+            values += [user.outvars[0] for user in others if user.outvars[0] not in values]
+        return True
 
     def _can_write(self, var: Any) -> bool:
-        return size(var) == size(self.y) and steps.dtype(var) != np.bool_
+        """A kernel's results are never weakly typed."""
+        is_float = steps.dtype(var) != np.bool_ and not var.aval.weak_type
+        return size(var) == size(self.y) and is_float
 
     def _is_stored(self, var: Any) -> bool:
         """Whether the array is in memory whatever the region takes."""
@@ -210,6 +215,8 @@ class _Growth:
 
     def _kind_if_it_fits(self, eqn: JaxprEqn) -> Kind | None:
         if eqn in self.limits.banned or len(self.taken) > self.limits.steps:
+            return None
+        if not from_jaxpr.have_one_context(eqn, self.norm):
             return None
         if not all(hasattr(var.aval, "sharding") for var in (*eqn.invars, *eqn.outvars)):
             return None

@@ -4,7 +4,8 @@
     casts -> batch norm -> [add] -> [ReLU or SiLU] -> casts
     casts -> group norm -> [ReLU or SiLU] -> casts
 
-These forms are frozen. A match may cover only some of the region's steps.
+A kernel rounds only its total and its result, so the casts before it must widen, and one after it
+must start from float32. These forms are frozen. A match may cover only some of the region's steps.
 """
 
 import dataclasses
@@ -108,6 +109,8 @@ def _cast_before(found: Match) -> Match | None:
         cast = None if var is None else found.graph.producer(var)
         if not cast or found.op(cast) != "cast" or not found.graph.has_one_use(var):
             continue
+        if dtype(var) != np.float32:
+            continue
         # Batch norm takes its parameters in x's dtype or in float32.
         others = {dtype(v) for n, v in found.operands.items() if n not in ("x", "residual")}
         if found.norm.op not in BATCH_NORMS or others <= {dtype(cast.invars[0]), np.dtype("f4")}:
@@ -144,6 +147,8 @@ def _bias_before(found: Match) -> Match | None:
         add = found.graph.producer(operands[name])
         if not add or found.op(add) != "add" or not found.graph.has_one_use(operands[name]):
             continue
+        if dtype(operands[name]) != norm.option("residual_dtype"):  # A cast has rounded this sum.
+            continue
         for whole, bias in ((0, 1), (1, 0)):
             vector = _vector_behind(found.graph, add, bias)
             if vector is not None and _is_whole(found, add, whole):
@@ -155,7 +160,7 @@ def _bias_before(found: Match) -> Match | None:
 def _casts_after(found: Match) -> Match | None:
     """Several equal casts are one, as where three projections read a layer norm."""
     casts = _users_of_y(found)
-    if {found.op(cast) for cast in casts} != {"cast"}:
+    if {found.op(cast) for cast in casts} != {"cast"} or dtype(found.y) != np.float32:
         return None
     y, *others = (cast.outvars[0] for cast in casts)
     if any(dtype(other) != dtype(y) for other in others):
@@ -251,8 +256,12 @@ def _broadcasts(found: Match, add: JaxprEqn) -> bool:
 
 def _vector_behind(graph: Graph, add: JaxprEqn, index: int) -> Any:
     """The array of one axis that an add's input is, if that lies along the last axis."""
-    var, view = steps.source_of(graph, add, index)
-    reshape, width = graph.producer(var), shape(add.outvars[0])[-1:]
-    if reshape and reshape.primitive.name == "reshape":
-        var = reshape.invars[0]
-    return var if shape(var) == width == view[-1:] else None
+    var, width = add.invars[index], shape(add.outvars[0])[-1:]
+    if steps.source_of(graph, add, index)[1][-1:] != width:
+        return None
+    while len(shape(var)) > 1 and (eqn := graph.producer(var)):
+        is_widened = eqn.primitive.name == "convert_element_type" and dtype(var) == np.float32
+        if not (is_widened or eqn.primitive.name in ("reshape", "broadcast_in_dim")):
+            break
+        var = eqn.invars[0]
+    return var if shape(var) == width and dtype(var) in FLOATS else None

@@ -115,10 +115,14 @@ class Graph:
 
 
 def all_eqns(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in inner_jaxprs(eqn):
-            yield from all_eqns(inner)
+    """Yields its equations and those inside them. A function that is called often comes once."""
+    jaxprs, seen = [jaxpr], {jaxpr}
+    for own in jaxprs:
+        for eqn in own.eqns:
+            yield eqn
+            new = [inner for inner in inner_jaxprs(eqn) if inner not in seen]
+            jaxprs += new
+            seen.update(new)
 
 
 def variables(eqn: JaxprEqn) -> list[Any]:

@@ -12,6 +12,7 @@ from jax_norm._ops import marker
 from jax_norm._ops.batch.arrays import as_shortcut
 from jax_norm._ops.batch.ops import WITH_SHORTCUT, batch_norm
 from jax_norm._ops.marker import Norm
+from jax_norm._region.from_jaxpr import have_one_context
 from jax_norm._rewrite.graph import Graph
 
 _SHARED_OPTIONS = (
@@ -43,6 +44,7 @@ def join(graph: Graph, main: JaxprEqn) -> None:
     other, given = source.params["norm"], _operands(source)
     is_bare = "residual" not in given and not other.option("activation")
     is_alike = all(norm.option(name) == other.option(name) for name in _SHARED_OPTIONS)
+    is_alike &= have_one_context(main, source)
     has_one_type = given["x"].aval == residual.aval == operands["x"].aval
     if not (is_bare and is_alike and has_one_type and residual is source.outvars[0]):
         return

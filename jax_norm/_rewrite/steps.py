@@ -14,7 +14,7 @@ from jax_norm._ops.row import any_factor
 from jax_norm._ops.row import ops as rows
 from jax_norm._ops.row.request import first_of_last_axes
 from jax_norm._primitive.kernel import is_symbolic
-from jax_norm._region import from_jaxpr
+from jax_norm._region import from_jaxpr, rounding
 from jax_norm._region.backward import has_backward
 from jax_norm._region.from_jaxpr import FLOATS
 from jax_norm._region.program import Program
@@ -44,7 +44,8 @@ class Kind(enum.Enum):
 
 class Step(NamedTuple):
     kind: Kind
-    program: Program | None = None  # For an element-wise step.
+    program: Program | None = None  # For an element-wise step, without its roundings.
+    marked: Program | None = None  # The same with them. See _region/rounding.py.
 
     def only_op(self) -> str | None:
         """The op of a step that is a single node on its inputs."""
@@ -70,13 +71,18 @@ def step_of(graph: Graph, eqn: JaxprEqn) -> Step | None:
 
 
 def _step_of(eqn: JaxprEqn) -> Step | None:
+    if from_jaxpr.is_offloaded(eqn):
+        return None
     if eqn.primitive is marker.primitive:
         is_row = eqn.params["norm"].op in CENTERED
         return Step(Kind.NORM if is_row else Kind.SLAB_NORM) if _has_program(eqn) else None
     kind = _KINDS.get(eqn.primitive.name)
     if kind is None:
-        program = from_jaxpr.program_of(eqn)
-        return Step(Kind.ELEMENTWISE, program) if program and has_backward(program) else None
+        marked = from_jaxpr.program_of(eqn)
+        program = marked and rounding.settled(marked, decides=False)
+        return (
+            Step(Kind.ELEMENTWISE, program, marked) if program and has_backward(program) else None
+        )
     if kind == Kind.RESHAPE:
         keeps_order = len(eqn.invars) == 1 and (
             eqn.primitive.name != "reshape" or eqn.params["dimensions"] is None
@@ -167,7 +173,8 @@ def input_axes(eqn: JaxprEqn, index: int) -> Sequence[int]:
 def behind(graph: Graph, var: Any, axes: Sequence[int], target: Shape) -> tuple[Any, Shape]:
     """The array that an input was broadcast from, and its shape with the target's rank.
 
-    `axes` says where the input lies in the target. A smaller array's casts are passed over too.
+    `axes` says where the input lies in the target. A smaller array's casts are passed over too,
+    and `roundings_between` lists those that its reader must repeat.
     """
     while (eqn := graph.producer(var)) is not None and len(eqn.invars) == 1:
         (source,), name = eqn.invars, eqn.primitive.name
@@ -184,6 +191,17 @@ def behind(graph: Graph, var: Any, axes: Sequence[int], target: Shape) -> tuple[
         var = source
     sizes = dict(zip(axes, shape(var), strict=True))
     return var, tuple(sizes.get(axis, 1) for axis in range(len(target)))
+
+
+def roundings_between(graph: Graph, source: Any, var: Any) -> list[np.dtype]:
+    """Returns the dtypes that `source` is rounded to in turn, where it is `behind` var."""
+    dtypes: list[np.dtype] = []
+    while var is not source:
+        eqn: Any = graph.producer(var)
+        if dtype(var) not in (dtype(eqn.invars[0]), np.float32):
+            dtypes.insert(0, dtype(var))
+        var = eqn.invars[0]
+    return dtypes
 
 
 def source_of(graph: Graph, eqn: JaxprEqn, index: int) -> tuple[Any, Shape]:

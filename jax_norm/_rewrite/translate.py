@@ -1,6 +1,7 @@
 """Writes the equations that a region has taken as its program, and as one marker."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from jax_norm._ops.region.row import call as row_call
 from jax_norm._ops.region.slab import as_program as slab_program
 from jax_norm._ops.region.slab import call as slab_call
 from jax_norm._ops.row import as_program
+from jax_norm._region import rounding
 from jax_norm._region.from_jaxpr import FLOATS, Unsupported
 from jax_norm._region.program import Builder, Pairing, Span, needed_for, numbered
 from jax_norm._rewrite import columns, layout, slabs, steps
@@ -28,6 +30,7 @@ from jax_norm._rewrite.steps import Kind, dtype, shape
 # x's size together, and the number of smaller inputs that have x's width.
 _MAX_BYTES, _MAX_SHARED_INPUTS = 24, 6
 _MAX_INPUTS = 12
+_MAX_NODES = 512  # A step may be a whole function, so the limit on steps does not bound these.
 _MAX_SLAB_STREAMS = 5  # A slab kernel's arrays that vary among a channel's positions.
 
 _NORMS = (Kind.NORM, Kind.SLAB_NORM)
@@ -38,7 +41,7 @@ _ON_PARTS = ("operand", "constant", "add", "sub", "mul", "neg", "widen", "narrow
 
 
 class TooLarge(Exception):
-    """The region has more arrays than a kernel has room for."""
+    """The region has more arrays or nodes than a kernel has room for."""
 
 
 def translate(graph: Graph, norm: JaxprEqn, eqns: Sequence[JaxprEqn]) -> JaxprEqn:
@@ -73,6 +76,7 @@ class _Translation:
         self.operands: dict[str, tuple[Any, Operand]] = {}
         self.inputs_of_norms: dict[int, np.dtype] = {}
         self.max_axes: dict[Any, tuple[int, ...]] = {}
+        self.users_nodes: set[int] = set()
         for eqn in eqns:
             for var, value in zip(eqn.outvars, self._values_of(eqn), strict=True):
                 if value is None:
@@ -81,6 +85,12 @@ class _Translation:
                 if var in self.outvars and var not in self.max_axes:
                     value = value._replace(node=self._rounded(value.node, dtype(var)))
                 self.values[var] = value
+        if len(self.builder.nodes) > _MAX_NODES:
+            raise TooLarge
+
+        self.builder, new = rounding.settle(self.builder.nodes, self.users_nodes)
+        self.values = {var: v._replace(node=new[v.node]) for var, v in self.values.items()}
+        self.inputs_of_norms = {new[n]: own for n, own in self.inputs_of_norms.items()}
 
     def marker(self, norm: JaxprEqn) -> JaxprEqn:
         names: dict[tuple[int, np.dtype], str] = {}  # Equal results are written once.
@@ -185,11 +195,14 @@ class _Translation:
             raise Unsupported
         (part,) = parts
         nodes = [self._input(eqn, i, part).node for i in range(len(eqn.invars))]
-        if step.program is None:
+        if step.program is None or step.marked is None:
             return self._slab_norm(eqn, nodes) if self.is_slab else self._norm(eqn, nodes)
         if part != "whole" and any(node.op not in _ON_PARTS for node in step.program.nodes):
             raise Unsupported
-        return [Value(self.builder.inline(step.program, numbered(nodes))["y"], part)]
+        start = len(self.builder.nodes)
+        y = self.builder.inline(step.marked, numbered(nodes))["y"]
+        self.users_nodes.update(range(start, len(self.builder.nodes)))
+        return [Value(y, part)]
 
     def _norm(self, eqn: JaxprEqn, nodes: list[int]) -> list[Value]:
         norm = eqn.params["norm"]
@@ -207,6 +220,10 @@ class _Translation:
         leaves = as_program.add_nodes(
             self.builder, steps.CENTERED[norm.op], dict(norm.options), arrays, round_total, coarse
         )
+        *outputs, _ = leaves
+        leaves[:-1] = (
+            rounding.marked(self.builder, y, dtype(eqn.outvars[0]).name) for y in outputs
+        )
         return [Value(leaves[index]) for index in norm.results]
 
     def _slab_norm(self, eqn: JaxprEqn, nodes: list[int]) -> list[Value | None]:
@@ -216,6 +233,8 @@ class _Translation:
             dtype(eqn.outvars[0]) == jnp.bfloat16,
         )
         total, leaves = slab_program.add_nodes(self.builder, dict(norm.options), arrays, coarse)
+        assert leaves[0] is not None
+        leaves[0] = rounding.marked(self.builder, leaves[0], dtype(eqn.outvars[0]).name)
         if "pre_bias" not in arrays:  # That is added in float32.
             self.inputs_of_norms[total] = dtype(eqn.invars[0])
         return [None if (leaf := leaves[index]) is None else Value(leaf) for index in norm.results]
@@ -239,8 +258,16 @@ class _Translation:
             return value
         source: Any
         source, view = (var, whole) if whole else steps.source_of(self.graph, eqn, index)
+
+        def as_cast(node: int) -> int:
+            return functools.reduce(
+                self._rounded, steps.roundings_between(self.graph, source, var), node
+            )
+
         if steps.is_constant(source):
-            return Value(self.builder.constant(np.asarray(source.val).astype(dtype(var))))
+            return Value(
+                as_cast(self.builder.constant(np.asarray(source.val).astype(dtype(source))))
+            )
 
         own = self._operand(view, whole or shape(eqn.outvars[0]), part)
         known = (n for n, (other, its) in self.operands.items() if other is source and its == own)
@@ -251,7 +278,7 @@ class _Translation:
         # Which of a slab's operands vary within a row is settled later. See _region/channels.py.
         is_word = own.shape[-1] < self.rows[-1] and own.part == "whole" and not self.is_slab
         span = Span.ROW if is_word else Span.ELEMENT
-        node = self.builder.operand(name, span, dtype(source) == np.bool_)
+        node = as_cast(self.builder.operand(name, span, dtype(source) == np.bool_))
         return Value(self.builder.apply("first", node) if own.part == "half" else node, part)
 
     def _operand(self, view: tuple[int, ...], output: tuple[int, ...], part: Part) -> Operand:

@@ -130,7 +130,7 @@ TAKEN = {
 CASTS = {
     "both sides": (
         lambda x, r, s: relu(batch(x.astype(bf16).astype(f32), s)).astype(bf16),
-        ["cast cast relu cast"],
+        ["cast relu"],
     ),
     "into a sum": (lambda x, r, s: layer(r + x.astype(bf16)[::-1], s), ["add cast"]),
     "not a last one that widens": (

@@ -152,7 +152,7 @@ class _Process:
             if node.span > Span.ROW:
                 before += [self._read(number)] if node.op == "operand" else []
                 if self._divides_once(number):
-                    before.append(f"const float inverse{number} = divide(1.0f, v{node.args[1]});")
+                    before.append(f"const SharedDivisor divisor{number}(v{node.args[1]});")
                 sides = range(len(self.elements) if node.span == Span.ELEMENT else 1)
                 inside += [self._define(number, side) for side in sides]
         for number in sorted(phase.kept - self.kept):
@@ -217,7 +217,7 @@ class _Process:
             case "join":
                 return f"is_paired(row, {element}) ? {args[side]} : 0.0f"
             case "div" if self._divides_once(number):
-                return f"{args[0]} * inverse{number}"
+                return f"divisor{number}.quotient({args[0]})"
             case "is_paired":
                 return f"is_paired(row, {element})"
         return expression(node, args)

@@ -16,6 +16,7 @@ from jax_norm._ops import checks, moments
 from jax_norm._ops.batch import relu_mask
 from jax_norm._ops.batch.arrays import RELU_MASK, of_shortcut
 from jax_norm._primitive.kernel import Arrays
+from jax_norm._region.elementwise import rsqrt
 
 _POSITIONS = (-3, -1)
 
@@ -53,16 +54,16 @@ def preactivation(
     residual: jax.Array | None = None,
 ) -> jax.Array:
     """The activation's input, in mean's dtype. Here all arrays broadcast against x."""
-    z = (x.astype(mean.dtype) - mean) * gain(epsilon, var, scale)
+    z = _scaled((x.astype(mean.dtype) - mean) * rsqrt(var + epsilon), scale)
     for term in (bias, residual):
         if term is not None:
             z += term.astype(z.dtype)
     return z
 
 
-def gain(epsilon: float, var: jax.Array, scale: jax.Array | None = None) -> jax.Array:
-    inverse_std = jax.lax.rsqrt(var + epsilon)
-    return inverse_std if scale is None else inverse_std * scale.astype(var.dtype)
+def _scaled(array: jax.Array, scale: jax.Array | None) -> jax.Array:
+    """The scale is never merged with the inverse deviation: their product could overflow."""
+    return array if scale is None else array * scale.astype(array.dtype)
 
 
 def stats(options: Options, x: jax.Array) -> Arrays:
@@ -85,7 +86,7 @@ def forward(options: Options, **operands: jax.Array) -> Arrays:
 
 def backward_reduce(options: Options, **operands: jax.Array) -> Arrays:
     g, centered = _gradient_and_centered(options, operands)
-    dscale = (g * centered).sum(_POSITIONS) * gain(options.epsilon, operands["var"])
+    dscale = (g * centered).sum(_POSITIONS) * rsqrt(operands["var"] + options.epsilon)
     return {"dscale": dscale, "dbias": g.sum(_POSITIONS)}
 
 
@@ -102,9 +103,9 @@ def backward(options: Options, **operands: jax.Array) -> Arrays:
 
 def through_output(options: Options, saved: Arrays, sums: Arrays) -> Arrays:
     """The gradients that reach the moments through y, from dscale and dbias."""
-    inverse_std = gain(options.epsilon, saved["var"])
-    factor = gain(options.epsilon, saved["var"], saved.get("scale"))
-    return {"dmean": -factor * sums["dbias"], "dvar": -0.5 * factor * inverse_std * sums["dscale"]}
+    r = rsqrt(saved["var"] + options.epsilon)
+    dbias, dscale = (_scaled(sums[name], saved.get("scale")) for name in ("dbias", "dscale"))
+    return {"dmean": -dbias * r, "dvar": -0.5 * dscale * r * r}
 
 
 def positions(x: jax.Array) -> int:
@@ -122,15 +123,12 @@ def _input_gradients(options: Options, operands: Arrays, count: int) -> Arrays:
         return _broadcastable(per_channel / float(max(count, 1)))
 
     g, centered = _gradient_and_centered(options, operands)
-    factor = gain(options.epsilon, operands["var"], operands.get("scale"))
+    r, scale = rsqrt(operands["var"] + options.epsilon), operands.get("scale")
+    # Subtracted before scaling, so that a single value's gradient is exactly 0.
+    direct = g - average(operands["dbias"]) if "dbias" in operands else g
+    dx = _scaled(direct, None if scale is None else _broadcastable(scale)) * _broadcastable(r)
     if "dbias" in operands:
-        # Subtracted before scaling, so that a single value's gradient is exactly 0.
-        dx = _broadcastable(factor) * (g - average(operands["dbias"]))
-        dx -= centered * average(
-            factor * gain(options.epsilon, operands["var"]) * operands["dscale"]
-        )
-    else:
-        dx = _broadcastable(factor) * g
+        dx -= centered * average(_scaled(operands["dscale"], scale) * r * r)
     if "dmean" in operands:
         dx += average(operands["dmean"])
     if "dvar" in operands:

@@ -19,6 +19,7 @@ from jax_norm._ops.moments import measure
 from jax_norm._ops.row import request as row
 from jax_norm._primitive import sharding
 from jax_norm._primitive.kernel import Arrays
+from jax_norm._region.elementwise import rsqrt
 
 
 def run(
@@ -162,6 +163,6 @@ def _run_plain(
     reduced = tuple(i for i in range(1, len(grouped)) if i != axis)
     selected = None if mask is None else jnp.broadcast_to(mask, x.shape).reshape(grouped)
     mean, var, _ = measure(x.reshape(grouped), reduced, selected)
-    normalized = (x.reshape(grouped) - mean) * jax.lax.rsqrt(var + options.epsilon)
+    normalized = (x.reshape(grouped) - mean) * rsqrt(var + options.epsilon)
     z = normalized.reshape(x.shape) * broadcast.get("scale", 1) + broadcast.get("bias", 0)
     return activate(z, options.activation).astype(options.dtype)

@@ -90,8 +90,10 @@ def _masked_moments(builder: Builder, x: int, mask: int, centered: bool) -> tupl
         return x, average(apply("square", selected(x)))
     shifted = apply("sub", x, apply("stop_gradient", average(selected(x))))
     correction = average(selected(shifted))
+    squares = average(apply("square", selected(shifted)))
+    has_overflowed = apply("eq", squares, builder.constant(np.inf), is_bool=True)
     variance = apply(
-        "sub", average(apply("square", selected(shifted))), apply("square", correction)
+        "sub", squares, apply("square", apply("select_n", has_overflowed, correction, zero))
     )
     is_negative = apply("lt", variance, zero, is_bool=True)
     return apply("sub", shifted, correction), apply("select_n", is_negative, variance, zero)

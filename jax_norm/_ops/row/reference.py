@@ -19,7 +19,8 @@ from jax_norm._ops.moments import measure, measure_rows_at_once
 from jax_norm._ops.row import dropout
 from jax_norm._ops.row.arrays import NORM_PARAMETERS, SETS
 from jax_norm._primitive.kernel import Arrays
-from jax_norm._region.evaluate import round_to
+from jax_norm._region.elementwise import rsqrt
+from jax_norm._region.narrow import round_to
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,16 +159,13 @@ def _normalize(
         mean, var = measure_rows_at_once(x)
     else:
         mean, var, _ = measure(x, tuple(axis % x.ndim for axis in axes), mask, options.centered)
-    inverse_std = jax.lax.rsqrt(var + options.epsilon)
-    centered = x - mean if options.centered else x
-    normalized = centered * inverse_std
+    inverse_std = rsqrt(var + options.epsilon)
+    normalized = (x - mean if options.centered else x) * inverse_std
     results = {"inverse_std": inverse_std, "mean": mean}
     for prefix in SETS:
         z = normalized
         if f"{prefix}scale" in arrays:
-            scale = arrays[f"{prefix}scale"] + options.scale_offset
-            # In the stock layers' order, XLA makes the same launches as for those.
-            z = centered * (inverse_std * scale) if options.one_pass else z * scale
+            z *= arrays[f"{prefix}scale"] + options.scale_offset
         if f"{prefix}bias" in arrays:
             z += arrays[f"{prefix}bias"]
         if options.has(f"{prefix}y"):

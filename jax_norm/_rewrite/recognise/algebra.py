@@ -20,8 +20,10 @@ from jax_norm._rewrite.recognise.indexing import Indexing, Move, NotProved
 # Two numbers are equal if they differ by a float32's rounding, as 1 / 768 does from its literal.
 _TOLERANCE = 2**-23
 
-# No norm needs more, and the limit keeps every step cheap.
-_MAX_TERMS = 24
+# No norm needs more than these, and they bound the cost of every step. A polynomial's *length* is
+# its number of terms and atoms, with the arguments of each function written out at every use.
+_MAX_TERMS, _MAX_POWER, _MAX_LENGTH = 24, 8, 256
+_TOO_LONG = "its formula is too long to follow"
 
 _cached = functools.lru_cache(maxsize=4096)
 
@@ -96,7 +98,7 @@ def term(powers: Iterable[tuple[Atom, int]], coefficient: float = 1.0) -> Polyno
 
 @_cached
 def of(atom: Atom) -> Polynomial:
-    return term([(atom, 1)])
+    return _within_limits(term([(atom, 1)]))
 
 
 def constant(value: SupportsFloat) -> Polynomial:
@@ -243,6 +245,17 @@ def _collect(terms: Iterable[tuple[Monomial, float]]) -> Polynomial:
             result.append((monomial, total))
         elif has(term(monomial), Operand):  # A NaN in it would not cancel.
             raise NotProved
-    if len(result) > _MAX_TERMS:
-        raise NotProved
-    return frozenset(result)
+    return _within_limits(frozenset(result))
+
+
+def _within_limits(p: Polynomial) -> Polynomial:
+    powers = (n for monomial, _ in p for _, n in monomial)
+    if len(p) > _MAX_TERMS or max(powers, default=0) > _MAX_POWER or _length(p) > _MAX_LENGTH:
+        raise NotProved(_TOO_LONG)
+    return p
+
+
+@_cached
+def _length(p: Polynomial) -> int:
+    own = [atom for monomial, _ in p for atom, _ in monomial]
+    return len(p) + len(own) + sum(_length(arg) for a in own for arg in getattr(a, "args", ()))

@@ -178,7 +178,7 @@ def _evaluate(p: Polynomial, leaf: Callable[[Any], jax.Array]) -> jax.Array:
         return arrays[0] if len(arrays) == 1 else functools.reduce(op, map(wide, arrays))
 
     def product(monomial: algebra.Monomial, coefficient: float) -> jax.Array:
-        factors = [value(atom) for atom, n in _in_order(monomial) for _ in range(n)]
+        factors = [array for atom, n in _in_order(monomial) for array in [value(atom)] * n]
         if not factors or not algebra.is_close(coefficient, 1):
             factors.append(jnp.float32(coefficient))
         return combine(operator.mul, factors)
@@ -195,7 +195,8 @@ def _text(value: Any) -> str:
     if isinstance(value, Function):
         value = value.op, value.args, value.param
     if isinstance(value, frozenset | tuple):
-        return str((sorted if isinstance(value, frozenset) else list)(map(_text, value)))
+        parts = (sorted if isinstance(value, frozenset) else list)(map(_text, value))
+        return f"({' '.join(parts)})"
     return repr(value)
 
 

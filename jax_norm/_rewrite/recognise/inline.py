@@ -9,11 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jax_norm._region.from_jaxpr import inner_jaxprs, is_plain_jit, name_of
+from jax_norm._region.from_jaxpr import (
+    count_eqns,
+    have_one_context,
+    inner_jaxprs,
+    is_plain_jit,
+    name_of,
+)
 from jax_norm._rewrite.graph import variables
 from jax_norm._rewrite.recognise.symbolic import has_rule, is_sum
 
-_MAX_EQNS = 128
+_MAX_EQNS = 256  # With those of the functions that it calls.
 
 # No rule follows these, but they may stand beside a norm in a function of its own.
 _BESIDE_A_NORM = ("stop_gradient", "custom_jvp_call", "custom_vjp_call", "iota")
@@ -27,8 +33,8 @@ def is_small_jit(eqn: JaxprEqn) -> bool:
     (jaxpr,) = inner_jaxprs(eqn)
     if jaxpr not in _are_small:
         steps = (has_rule(e) or name_of(e) in _BESIDE_A_NORM or is_small_jit(e) for e in jaxpr.eqns)
-        _are_small[jaxpr] = not jaxpr.constvars and len(jaxpr.eqns) <= _MAX_EQNS and all(steps)
-    return _are_small[jaxpr]
+        _are_small[jaxpr] = not jaxpr.constvars and count_eqns(jaxpr) <= _MAX_EQNS and all(steps)
+    return _are_small[jaxpr] and all(have_one_context(eqn, inner) for inner in jaxpr.eqns)
 
 
 def has_sum(eqn: JaxprEqn) -> bool:

@@ -10,6 +10,8 @@ import dataclasses
 import functools
 import math
 
+import numpy as np
+
 from jax_norm._rewrite.recognise import algebra, indexing
 from jax_norm._rewrite.recognise.algebra import (
     Atom,
@@ -28,6 +30,11 @@ MEAN = Symbol("mean")
 VARIANCE = Symbol("variance")  # For a norm that subtracts no mean, the mean square.
 
 _EXPONENTS = {"sqrt": 0.5, "rsqrt": -0.5}
+
+# A norm's constants are merged into one for the variance and one for the scale. Outside these
+# ranges, the user's code may need them where they are, to keep its values within float32's range.
+_VARIANCE_FACTORS, _SCALE_FACTORS = (2.0**-16, 2.0**40), (2.0**-40, 2.0**16)
+_FLOAT32 = np.finfo(np.float32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,10 +94,31 @@ def prove(y: Polynomial, size: int) -> Form:
 
     form = Form(x.indexing, normalized, over, centered, 0.0, factor, scale, bias)
     match _as_power(factor):
-        case coefficient, epsilon, -0.5:
+        case coefficient, epsilon, -0.5 if epsilon == 0 or _FLOAT32.tiny <= epsilon <= _FLOAT32.max:
             scale = algebra.scaled(scale, coefficient)
-            return dataclasses.replace(form, epsilon=epsilon, factor=None, scale=scale)
+            form = dataclasses.replace(form, epsilon=epsilon, factor=None, scale=scale)
+    if not _keeps_range(factor, form.scale, bias):
+        raise NotProved("merging its factors could overflow where they do not")
     return form
+
+
+def _keeps_range(factor: Polynomial, scale: Polynomial, bias: Polynomial) -> bool:
+    """Returns whether the merged constants, scale and bias are finite where the steps are.
+
+    A product of two arrays need not be. Nor need `y * g + g`, which `(y + 1) * g` would become.
+    """
+    arguments = [arg for atom in algebra.atoms(factor) for arg in getattr(atom, "args", ())]
+    of_variance = [c for p in arguments for m, c in p if VARIANCE in dict(m)]
+    in_scale, in_bias = (
+        {atom.number for atom in algebra.atoms(p) if isinstance(atom, Operand)}
+        for p in (scale, bias)
+    )
+    return (
+        all(_VARIANCE_FACTORS[0] <= abs(c) <= _VARIANCE_FACTORS[1] for c in of_variance)
+        and all(_SCALE_FACTORS[0] <= abs(c) <= _SCALE_FACTORS[1] for _, c in scale)
+        and all(sum(n for _, n in monomial) <= 1 for monomial, _ in scale | bias)
+        and in_scale.isdisjoint(in_bias)
+    )
 
 
 def with_symbols(p: Polynomial, centered: bool) -> Polynomial:
@@ -110,12 +138,14 @@ def with_symbols(p: Polynomial, centered: bool) -> Polynomial:
 
 
 def _clamped(function: Function) -> Polynomial | None:
-    """p, if the function is p wherever that is not negative."""
+    """Returns p, if the function and its slope are p's wherever p is positive, 0 or NaN.
+
+    `where(p > 0, p, 0)` is no such function: it stops a NaN, and the gradient at 0.
+    """
     *_, p = (algebra.ZERO, *(arg for arg in function.args if arg))
     zero = algebra.ZERO
     clamps = [Function("abs", (p,)), Function("max", (p, zero)), Function("max", (zero, p))]
-    for op, cases in ("lt", (p, zero)), ("le", (p, zero)), ("gt", (zero, p)), ("ge", (zero, p)):
-        clamps.append(Function("select_n", (algebra.of(Function(op, (p, zero))), *cases)))
+    clamps.append(Function("select_n", (algebra.term([(Function("lt", (p, zero)), 1)]), p, zero)))
     return p if function in clamps else None
 
 

@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn
 from jax_norm._codegen import compiler
 from jax_norm._ops import marker
 from jax_norm._primitive.extension import Unavailable
-from jax_norm._region.from_jaxpr import inside_shard_map_of, name_of
+from jax_norm._region.from_jaxpr import have_one_context, inside_shard_map_of, name_of
 from jax_norm._rewrite import decide, layout
 from jax_norm._rewrite.annotations import AnnotatedGraph
 from jax_norm._rewrite.graph import Graph, variables
@@ -21,7 +21,7 @@ from jax_norm._rewrite.recognise.algebra import Element, Moment, Operand, Polyno
 from jax_norm._rewrite.recognise.indexing import NotProved
 from jax_norm._rewrite.recognise.plan import Plan, plan_for
 from jax_norm._rewrite.recognise.sums import summed_arrays
-from jax_norm._rewrite.recognise.symbolic import VIEWS, Values, has_numbers, is_sum
+from jax_norm._rewrite.recognise.symbolic import VIEWS, Values, has_numbers, is_rounding, is_sum
 from jax_norm._rewrite.steps import dtype, have_one_type, shape, size
 
 # It looks at so many equations after a sum, and so many more for a scale and a bias.
@@ -152,8 +152,7 @@ class _Search:
             (user,) = self.graph.users(y)
             if len(user.outvars) != 1 or not has_numbers(user) or size(user.outvars[0]) != size(y):
                 break
-            is_rounding = dtype(user.outvars[0]).itemsize < dtype(y).itemsize
-            has_gained |= is_rounding or name_of(user) not in VIEWS
+            has_gained |= is_rounding(user) or name_of(user) not in VIEWS
             y = user.outvars[0]
         if best is None:
             raise failure
@@ -178,8 +177,23 @@ class _Search:
                 statistics += used
         if any(is_sum(eqn) and eqn not in old for eqn in steps):
             raise NotProved("its statistics are also used elsewhere")
+        if any(self._is_lasting_rounding(eqn, y) for eqn in steps):
+            raise NotProved("a cast rounds one of its steps more coarsely than its result")
+        if not all(have_one_context(eqn, derived[y]) for eqn in steps):
+            raise NotProved("set_xla_metadata or compute_on tells its steps apart")
         plan = plan_for(form, shape(y), bool(statistics), is_near_convolution)
         return _Candidate(y, form, plan, [*old], statistics)
+
+    def _is_lasting_rounding(self, eqn: JaxprEqn, y: Any) -> bool:
+        """Returns whether it is a cast whose rounding would show in y, if a kernel left it out.
+
+        That of a statistic to x's own dtype does not count: `jnp.mean` and `jnp.var` end on one.
+        """
+        if not is_rounding(eqn):
+            return False
+        (var,) = eqn.outvars
+        is_usual = dtype(var) == dtype(self.x) and size(var) < size(self.x)
+        return dtype(var) != dtype(y) and not is_usual
 
     def _is_statistic(self, value: Polynomial, form: proof.Form) -> bool:
         """Whether it follows from the norm's moments, which are in x's order."""
@@ -216,6 +230,7 @@ class _Search:
         if not all(map(have_one_type, jaxpr.outvars, results)):
             raise NotProved("a kernel's results would have another type or sharding")
         new = inline.instantiate(jaxpr, [self.x, *operands.values()], results, source)
+        new = [eqn.replace(ctx=source.ctx) for eqn in new]
         if not self.graph.replace_and_prune(dict.fromkeys(found.old), new):
             raise NotProved("its steps cannot become one without moving what lies between them")
 

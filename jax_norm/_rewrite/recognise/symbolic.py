@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from jax_norm._primitive.kernel import is_symbolic
-from jax_norm._region.elementwise import TABLE
+from jax_norm._region.elementwise import TABLE, Edge
 from jax_norm._region.from_jaxpr import FLOATS, has_default_accuracy, name_of
 from jax_norm._rewrite import annotations
 from jax_norm._rewrite.graph import Graph
@@ -153,6 +153,8 @@ class Values:
         is_small = size(source) < size(self.x) or not shape(source)
         if not (is_small and dtype(source) in FLOATS and dtype(var) in FLOATS):
             raise NotProved
+        if is_rounding(eqn):  # Its result becomes an operand.
+            raise NotProved
         return _RULES[name](eqn, var, args)
 
 
@@ -177,6 +179,13 @@ def has_rule(eqn: JaxprEqn) -> bool:
     (contracted, _), (batch, _) = eqn.params["dimension_numbers"]
     has_own_axes = any(len(shape(var)) > len(contracted) + len(batch) for var in eqn.invars)
     return not (contracted and has_own_axes)
+
+
+def is_rounding(eqn: JaxprEqn) -> bool:
+    """Returns whether it is a cast that loses bits."""
+    if name_of(eqn) != "convert_element_type":
+        return False
+    return dtype(eqn.outvars[0]) not in (dtype(eqn.invars[0]), np.float32)
 
 
 def is_sum(eqn: JaxprEqn) -> bool:
@@ -312,8 +321,23 @@ def _elementwise(eqn: JaxprEqn, var: Any, args: list[Polynomial]) -> Polynomial:
         return args[1 + int(choice)]
     if name == "select_n" and len(args) != 3:
         raise NotProved
+    if _needs_rounding(eqn, args):
+        raise NotProved(f"{name} depends on how its statistics round in {dtype(eqn.invars[0])}")
     key = TABLE[name].param
     return _function(name, args, int(eqn.params[key]) if key else None)
+
+
+def _needs_rounding(eqn: JaxprEqn, args: list[Polynomial]) -> bool:
+    """Returns whether it compares or truncates statistics whose rounding could change its result.
+
+    Kernels have float32 statistics. Whether one is negative, or 0 in bfloat16, stays the same.
+    """
+    row, own = TABLE[name_of(eqn)], dtype(eqn.invars[0])
+    if own == np.float32 or not (row.edge == Edge.JUMP and row.is_exact):
+        return False
+    if not any(algebra.has(arg, Moment) for arg in args) or algebra.has(args[0], Element):
+        return False
+    return not (algebra.ZERO in args[1:] and (own != np.float16 or name_of(eqn) == "lt"))
 
 
 def _without_abs(p: Polynomial) -> Polynomial:

@@ -32,6 +32,20 @@ __device__ inline float square_root(float x) {
   return y;
 }
 
+// Divides many values by one, with two products each. The reciprocal of a subnormal number would
+// overflow, so such a divisor and its dividends are scaled up first.
+class SharedDivisor {
+ public:
+  __device__ explicit SharedDivisor(float divisor)
+      : scale_(fabsf(divisor) < 0x1p-126f ? 0x1p24f : 1.0f),
+        inverse_(divide(1.0f, divisor * scale_)) {}
+
+  __device__ float quotient(float dividend) const { return dividend * scale_ * inverse_; }
+
+ private:
+  float scale_, inverse_;
+};
+
 // Zeros and NaN are their own sign.
 __device__ inline float sign(float x) { return x > 0.0f ? 1.0f : x < 0.0f ? -1.0f : x; }
 

@@ -15,7 +15,8 @@ from jax_norm._ops.call_names import name_of_call
 from jax_norm._ops.region import options as region_options
 from jax_norm._ops.region.row.arrange import TARGET, arrange
 from jax_norm._ops.region.row.options import RowOptions, reference
-from jax_norm._ops.row.primitives import MAX_WIDTH, has_whole_rows
+from jax_norm._ops.row.primitives import MAX_WIDTH, has_whole_rows, is_written_last
+from jax_norm._primitive.extension import Target
 from jax_norm._primitive.kernel import Call, Kernel, Names, Partition, Types
 from jax_norm._primitive.primitive import Primitive
 from jax_norm._region.program import REDUCTIONS
@@ -52,11 +53,11 @@ def _for_xla(call: Call, x: ShapedArray) -> Call | None:
 
 
 def _generate(
-    options: RowOptions, operands: Types, results: Types, for_export: bool
+    options: RowOptions, operands: Types, results: Types, target: Target
 ) -> Callable[[], dict[str, Any]]:
     assert options.rows is not None
     spec = spec_of(options.program, operands, results, options.rows)
-    return attributes.start(source_of(spec), for_export)
+    return attributes.start(source_of(spec), target)
 
 
 run_program = Primitive(
@@ -69,6 +70,7 @@ run_program = Primitive(
         Partition(has_whole_rows, region_options.run_on_shard),
         _exceeded_limit,
         for_xla=_for_xla,
+        is_written_last=is_written_last,
         writes_output=True,
         with_axis=region_options.with_axis,
         arrange=arrange,

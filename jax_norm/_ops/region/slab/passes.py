@@ -68,7 +68,9 @@ class _SlabPasses(Passes):
             if (node := program.nodes[n]).args
         }
         forward, backward, saved = self.differentiate(program, wanted, candidates)
-        backward = linear.fold(linear.factor_sums(backward))
+        variances = program.having("pooled_variance" if is_pooled else "variance")
+        variance = next((name for name, number in saved if number in variances), None)
+        backward = linear.factor_sums(backward, variance, is_pooled)
         dtypes = {name: candidates.get(number, _FLOAT32) for name, number in saved}
         dtypes |= dict(self.description.results)
 

@@ -22,6 +22,7 @@ from jax_norm._ops.region.slab import pool, stages
 from jax_norm._ops.region.slab.arrange import MAX_INDEX, TARGET, arrange
 from jax_norm._ops.region.slab.options import SlabOptions, reference
 from jax_norm._ops.region.slab.split import run_split
+from jax_norm._primitive.extension import Target
 from jax_norm._primitive.kernel import (
     Arrays,
     Call,
@@ -56,10 +57,10 @@ def _is_cliff(options: SlabOptions, x: ShapedArray) -> bool:
 
 
 def _generate(
-    options: SlabOptions, operands: Types, results: Types, for_export: bool
+    options: SlabOptions, operands: Types, results: Types, target: Target
 ) -> Callable[[], dict[str, Any]]:
     spec, copies = spec_of(options.program, operands, results, options.outer_axes)
-    wait = attributes.start(source_of(spec), for_export)
+    wait = attributes.start(source_of(spec), target)
     return lambda: {"copies": np.int32(copies)} | wait()
 
 
