@@ -88,6 +88,7 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   src/host/batch_norm/problem.cc
   src/host/bind_planners.cc
   src/host/cuda/device.cc
+  src/host/cuda/driver.cc
   src/host/cuda/kernel_set.cc
   src/host/ffi/call.cc
   src/host/ffi/handlers.cc
@@ -106,7 +107,7 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   src/host/slab/planner.cc
   src/host/slab/run.cc
   src/host/slab/vectorization.cc)
-target_link_libraries(_native PRIVATE kernels)
+target_link_libraries(_native PRIVATE kernels ${CMAKE_DL_LIBS})
 target_include_directories(_native PRIVATE src)
 target_include_directories(_native SYSTEM PRIVATE
   "${jaxlib_directory}/include" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})

@@ -18,12 +18,13 @@ _OLDEST = 80
 _WITHOUT_A_GPU = 90
 
 
-def start(source: Source, for_export: bool) -> Callable[[], dict[str, Any]]:
+def start(source: Source, target: extension.Target) -> Callable[[], dict[str, Any]]:
     """Starts compiling, and returns a function that waits for the attributes."""
-    chips = extension.local_capabilities()
-    architecture = max(chips, default=_WITHOUT_A_GPU)
+    chip = max(target.chips, default=_WITHOUT_A_GPU)
+    architecture = max(known for known in compiler.architectures() if known <= max(chip, _OLDEST))
     futures = {"cubin": compiler.start(source.code, source.kernel, architecture, "cubin")}
-    if for_export or len(chips) > 1:  # The driver can compile PTX for any other chip.
+    # The driver can compile PTX for any other chip, even one that is newer than NVRTC.
+    if target.may_differ or target.chips != (architecture,):
         futures["ptx"] = compiler.start(source.code, source.kernel, _OLDEST, "ptx")
 
     def wait() -> dict[str, Any]:

@@ -16,6 +16,8 @@ _OPTIONS: dict[str, Any] = {
     "device_as_default_execution_space": True,
     # At its default level, ptxas hoists these kernels' loads until it has to spill.
     "ptxas_options": "--register-usage-level=2",
+    # Without a seed, the code differs in every process, and so does a program's key in JAX's cache.
+    "frandom_seed": "0",
 }
 
 _pool = concurrent.futures.ThreadPoolExecutor(thread_name_prefix="jax_norm")
@@ -30,8 +32,17 @@ def require() -> str:
     with _loading:
         outcome = _toolchain()
     if isinstance(outcome, extension.Unavailable):
-        raise outcome
+        # An exception that is raised keeps its callers' frames, so the cached one never is.
+        raise extension.Unavailable(*outcome.args)
     return outcome
+
+
+def architectures() -> list[int]:
+    """Returns the compute capabilities that NVRTC can compile for."""
+    require()
+    from cuda.bindings import nvrtc
+
+    return nvrtc.nvrtcGetSupportedArchs()[1]
 
 
 @functools.cache
@@ -91,9 +102,7 @@ def _toolchain() -> str | extension.Unavailable:
     try:
         native = extension.require()
     except extension.Unavailable as error:
-        return error
-    if not native.CAN_LOAD_KERNELS:
-        return unavailable("it was built with CUDA 12.7 or earlier", "Rebuild it with a later nvcc")
+        return extension.Unavailable(*error.args)
     try:
         import cuda.core  # noqa: F401
         from cuda.bindings import nvrtc

@@ -1,14 +1,40 @@
-"""`jax_debug_nans` and `jax_debug_infs` for a kernel."""
+"""`jax_debug_nans`, `jax_debug_infs` and `checkify` for a kernel."""
 
+import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import checkify
 
 from jax_norm._primitive.kernel import Names
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_CHECKED_FUNCTION = inspect.unwrap(checkify.checkify(print)).__code__
+
+
+def is_under_float_checks() -> bool:
+    """Returns whether a caller is `checkify`, and looks for NaNs or for divisions by 0.
+
+    JAX has no public way to give a primitive a rule for `checkify`, or to ask whether it is active.
+    """
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code is _CHECKED_FUNCTION and frame.f_locals["errors"] & checkify.float_checks:
+            return True
+    return False
+
+
+def warn_if_hidden_from_checkify() -> None:
+    if is_under_float_checks():
+        warnings.warn(
+            "checkify cannot see into jax_norm's kernels. If this function has already run under "
+            "jit, call jax.clear_caches() first, so that it is traced again without them.",
+            stacklevel=2,
+        )
 
 
 def wanted_checks() -> dict[str, Callable[[jax.Array], jax.Array]]:

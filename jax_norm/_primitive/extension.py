@@ -7,10 +7,11 @@ import re
 import threading
 import warnings
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jaxlib.version
+from jax.interpreters import mlir
 
 _REINSTALL = "reinstall jax_norm (pip install --force-reinstall --no-deps --no-cache-dir <source>)"
 
@@ -107,7 +108,31 @@ def local_gpus() -> list[Any]:
 
 
 def local_capabilities() -> set[int]:
-    return {int(gpu.compute_capability.replace(".", "")) for gpu in local_gpus()}
+    return _capabilities(local_gpus())
+
+
+class Target(NamedTuple):
+    """The GPUs that a program is lowered for.
+
+    Attributes:
+      chips: Their compute capabilities, in order. If they are unknown, those of this machine's.
+      may_differ: Whether the program may come to run on other GPUs.
+    """
+
+    chips: tuple[int, ...]
+    may_differ: bool
+
+
+def target_of(ctx: mlir.LoweringRuleContext) -> Target:
+    """Returns the program's own GPUs, which are not this machine's if it is compiled for others."""
+    backend = ctx.module_context.backend
+    devices = backend.devices() if backend is not None and backend.platform == "gpu" else []
+    chips, for_export = _capabilities(devices), ctx.module_context.lowering_parameters.for_export
+    return Target(tuple(sorted(chips or local_capabilities())), for_export or not chips)
+
+
+def _capabilities(gpus: list[Any]) -> set[int]:
+    return {int(gpu.compute_capability.replace(".", "")) for gpu in gpus}
 
 
 def cuda_release(version: int) -> str:

@@ -10,6 +10,8 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.flatten_util import ravel_pytree
 
+from jax_norm._primitive.extension import Target
+
 Arrays = dict[str, jax.Array]
 Names = tuple[str, ...]
 Types = dict[str, ShapedArray]
@@ -97,6 +99,8 @@ class Kernel:
       compact: The operands whose batch axes may instead all have size 1. vmap does not copy those.
       for_xla: Given a call and x's type, the call to run as plain JAX if XLA is faster, or None.
       is_cliff: Given the options and x's type, whether XLA is far faster, with a gradient too.
+      is_written_last: Given the extension and the shapes of x and of a result, whether a launch
+        that reads no operand writes that result. It may then lie anywhere, even over an operand.
       cooperative: Whether its blocks may wait for each other, so that it takes a launch margin.
       writes_output: Whether it can write the norm's output, rather than statistics or gradients.
       with_axis: For a kernel whose arrays all broadcast against x. Given the options and the names
@@ -105,7 +109,7 @@ class Kernel:
       arrange: For a kernel that needs its arrays in other shapes. Given a `Run`, the call and its
         operands, it computes the results, or returns None to leave them to plain JAX.
       generate: For a kernel that is compiled on demand. Given the options, the types of operands
-        and results by name, and whether the program is for export, it starts compiling. It returns
+        and results by name, and the GPUs that the program is for, it starts compiling. It returns
         a function that waits for the further attributes.
       name_of_call: Given the options, the custom call's name, or None for `target`.
       is_exported: Given the options, whether `jax.export` gets the kernel without demanding it.
@@ -124,11 +128,14 @@ class Kernel:
     compact: Names = ()
     for_xla: Callable[["Call", ShapedArray], "Call | None"] = lambda call, x: None
     is_cliff: Callable[[Any, ShapedArray], bool] = lambda options, x: False
+    is_written_last: Callable[[ModuleType, tuple[int, ...], tuple[int, ...]], bool] = lambda *_: (
+        False
+    )
     cooperative: bool = False
     writes_output: bool = False
     with_axis: Callable[[Any, set[str]], Any] | None = None
     arrange: Callable[[Run, "Call", Arrays], Arrays | None] | None = None
-    generate: Callable[[Any, Types, Types, bool], Callable[[], dict[str, Any]]] | None = None
+    generate: Callable[[Any, Types, Types, Target], Callable[[], dict[str, Any]]] | None = None
     name_of_call: Callable[[Any], str | None] = lambda options: None
     is_exported: Callable[[Any], bool] = lambda options: True
 

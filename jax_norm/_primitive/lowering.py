@@ -1,6 +1,6 @@
 """Lowers a kernel's call: to its custom call on CUDA, and to plain JAX elsewhere."""
 
-import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
 from types import ModuleType
@@ -17,10 +17,7 @@ from jax_norm._primitive import extension, margin, partitioning, upcoming
 from jax_norm._primitive.kernel import Arrays, Call, Kernel, Names, Types, run_reference
 from jax_norm._primitive.partitioning import Bind
 
-# A result up to this size gets no barrier: the handler diverts it if it has to. Behind a barrier,
-# XLA would copy a parameter's gradient into a scan's stack asynchronously, and its schedule for
-# those copies keeps a fifth more memory alive.
-_SMALL_BYTES = 256 << 10
+_TOO_MANY_ARRAYS = "a region whose arrays do not fit in shared memory"
 
 
 def lower(
@@ -72,10 +69,8 @@ def start_compiling(
     x = types[0]
     if _is_plain(ctx, kernel, call, x) or for_xla(kernel, call, x):
         return
-
-    with contextlib.suppress(extension.Unavailable):
-        for options, operands, results in _arranged_calls(kernel, call, types):
-            _generate(kernel, ctx, options, operands, results)
+    for options, operands, results in _arranged_calls(kernel, call, types):
+        _generate(kernel, ctx, options, operands, results)
 
 
 def _is_plain(ctx: mlir.LoweringRuleContext, kernel: Kernel, call: Call, x: ShapedArray) -> bool:
@@ -93,7 +88,7 @@ def obstacle(kernel: Kernel, call: Call, types: tuple[Any, ...]) -> str | None:
     if limit := kernel.obstacle(types[0].shape, call.options):
         return limit
     fits = not kernel.arrange or _arranged_calls(kernel, call, types)
-    return None if fits else "a region whose arrays do not fit in shared memory"
+    return None if fits else _TOO_MANY_ARRAYS
 
 
 def _arranged_calls(
@@ -109,7 +104,8 @@ def _arranged_calls(
         return {name: jnp.zeros(result.shape, result.dtype) for name, result in results.items()}
 
     bare = [jax.ShapeDtypeStruct(t.shape, t.dtype) for t in types]
-    jax.eval_shape(functools.partial(_arrange, kernel, bind, call), *bare)
+    free = dataclasses.replace(call, demands_kernel=False)
+    jax.eval_shape(functools.partial(_arrange, kernel, bind, free), *bare)
     return calls
 
 
@@ -138,37 +134,43 @@ def _lower_custom_call(
     types = list(result_types.values())
 
     workspace = kernel.workspace_bytes(native, x.shape, written, call.options)
-    spare = sum(_aligned(own.size * own.dtype.itemsize) for own in types if _is_small(own))
-    types.append(ShapedArray((_aligned(workspace) + spare,), np.uint8))
+    types.append(ShapedArray((workspace,), np.uint8))
     name = kernel.name_of_call(call.options) or kernel.target
-    results = jax.ffi.ffi_lowering(name)(
+    results = jax.ffi.ffi_lowering(name, extra_attributes=_metadata(ctx))(
         ctx.replace(avals_out=types),
         *values,
         operands=" ".join(call.operands),
         results=" ".join([*written, "workspace"]),
-        spare_bytes=np.int64(spare),
         **call.options.attributes(x.shape),
         **generated,
         **({"handler": kernel.target} if name != kernel.target else {}),
         **(margin.attributes(partitioning.count_devices(ctx)[0]) if kernel.cooperative else {}),
     )
     pairs = zip(results, types[: len(call.results)], strict=False)
-    return [result if _is_small(own) else _keep_from_operands(result) for result, own in pairs]
+    # A barrier is left out where that is safe. Behind one, XLA copies a parameter's gradient into a
+    # scan's stack asynchronously, and its schedule for those copies keeps more memory alive.
+    return [
+        result
+        if kernel.is_written_last(native, x.shape, own.shape)
+        else _keep_from_operands(result)
+        for result, own in pairs
+    ]
 
 
-def _aligned(size: int) -> int:
-    return -(-size // 16) * 16
-
-
-def _is_small(result: ShapedArray) -> bool:
-    return result.size * result.dtype.itemsize <= _SMALL_BYTES
+def _metadata(ctx: mlir.LoweringRuleContext) -> dict[str, Any]:
+    """Returns `set_xla_metadata`'s attributes. JAX itself would put them only on the barriers."""
+    metadata = ctx.jaxpr_eqn_ctx and ctx.jaxpr_eqn_ctx.xla_metadata
+    if not metadata:
+        return {}
+    texts = {k: str(v).lower() if isinstance(v, bool) else str(v) for k, v in metadata.items()}
+    return {"mhlo.frontend_attributes": mlir.ir_attribute(texts)}
 
 
 def _keep_from_operands(result: Any) -> Any:
     """Gives a custom call's result a buffer of its own, which no operand overlaps.
 
     XLA's dynamic-slice fusion would otherwise have the call write straight into a slice of a larger
-    array, while it reads another slice of the same array.
+    array, while it reads another slice of the same array. Such a slice may also be unaligned.
     """
     return stablehlo.OptimizationBarrierOp([result]).results[0]
 
@@ -181,8 +183,9 @@ def _result_types(kernel: Kernel, operands: Types, results: Names, options: Any)
 def _generate(
     kernel: Kernel, ctx: mlir.LoweringRuleContext, options: Any, operands: Types, results: Types
 ) -> Callable[[], dict[str, Any]]:
-    for_export = ctx.module_context.lowering_parameters.for_export
-    return kernel.generate(options, operands, results, for_export) if kernel.generate else dict
+    if not kernel.generate:
+        return dict
+    return kernel.generate(options, operands, results, extension.target_of(ctx))
 
 
 def _arrange(kernel: Kernel, bind: Bind, call: Call, *arrays: jax.Array) -> Any:
@@ -192,6 +195,8 @@ def _arrange(kernel: Kernel, bind: Bind, call: Call, *arrays: jax.Array) -> Any:
 
     assert kernel.arrange
     results = kernel.arrange(run, call, dict(zip(call.operands, arrays, strict=True)))
+    if results is None and call.demands_kernel:
+        raise ValueError(f"implementation='cuda' has no kernel for {_TOO_MANY_ARRAYS}")
     if results is None:
         return run_reference(kernel, call, *arrays)
     return [results[name] for name in call.results]

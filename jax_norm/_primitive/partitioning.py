@@ -25,7 +25,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
-from jax_norm._primitive import margin, tiling
+from jax_norm._primitive import callback_name, extension, margin, tiling
 from jax_norm._primitive.kernel import Arrays, Call, Kernel, Names, Shard, run_reference
 from jax_norm._region.from_jaxpr import without_a_mesh
 
@@ -106,13 +106,19 @@ def _lower_callback(
     with without_a_mesh():
         outputs = mlir.lower_fun(callback)(inner, *values)
 
-    # A callback is named by its address, which would make every process miss the persistent cache.
-    # This leaves that name out of the cache's key, and puts in what the callback will do.
-    jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
+    # The name stands for all that the callback will do, since that is not in the cache's key.
     attributes = margin.attributes(devices) if kernel.cooperative else {}
-    key = _hash_of_package(), kernel.target, call, attributes, choices is not None and uuid.uuid4()
-    digest = ir.StringAttr.get(hashlib.sha256(repr(key).encode()).hexdigest())
-    outputs[0].owner.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get({"jax_norm": digest})
+    target = ctx.module_context.platforms, devices, extension.target_of(ctx)
+    key = (
+        _hash_of_package(),
+        kernel.target,
+        call,
+        attributes,
+        target,
+        choices is not None and uuid.uuid4(),
+    )
+    digest = hashlib.sha256(repr(key).encode()).hexdigest()
+    callback_name.rename(ctx, outputs[0].owner, f"jax_norm_{digest}")
     return outputs
 
 

@@ -13,7 +13,7 @@ from jax.core import ShapedArray
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
-from jax_norm._primitive import debugging, lowering, upcoming, varying
+from jax_norm._primitive import debugging, lowering, taylor, upcoming, varying
 from jax_norm._primitive.kernel import Arrays, Call, Kernel, Names, Options, run_reference
 
 _by_target: dict[str, "Primitive"] = {}
@@ -72,6 +72,7 @@ class Primitive:
         batching.fancy_primitive_batchers[primitive] = self._batch
         ad.primitive_jvps[primitive] = self._jvp
         ad.primitive_transposes[primitive] = self._transpose
+        taylor.define_as(primitive, lambda *arrays, call: run_reference(kernel, call, *arrays))
         pe.dce_rules[primitive] = functools.partial(drop_unused, "call", self._foresee)
         for platform in (None, "cuda"):
             rule = functools.partial(lowering.lower, kernel, _bind_target, platform == "cuda")

@@ -28,7 +28,10 @@ def start_all(context: Any) -> None:
     while entry := _pop():  # Starting one call may note more.
         start, *args = entry
         if context is not None:
-            start(context, *args)
+            # A note may come from another program, whose named axes or settings are gone by now.
+            # If a call of this program has a fault, lowering that call reports it.
+            with contextlib.suppress(Exception):
+                start(context, *args)
 
 
 def _pop() -> tuple[Any, ...] | None:

@@ -6,7 +6,7 @@ import jax
 import jax.extend.core
 from jax.interpreters import ad, batching, mlir
 
-from jax_norm._primitive import extension
+from jax_norm._primitive import extension, taylor
 
 
 def warn_on_cuda(array: jax.Array, message: str) -> jax.Array:
@@ -29,6 +29,7 @@ _identity = jax.extend.core.Primitive("jax_norm_warning")
 _identity.def_impl(_evaluate)
 _identity.def_abstract_eval(lambda aval, message: aval)
 ad.defjvp(_identity, lambda tangent, array, message: tangent)
+taylor.define_as(_identity, lambda array, message: array)
 batching.defvectorized(_identity)
 mlir.register_lowering(_identity, lambda ctx, value, message: [value])
 mlir.register_lowering(_identity, _warn, platform="cuda")

@@ -76,6 +76,7 @@ void bind_row_planner(nb::module_ module) {
       return resident_blocks(problem, device, plan) * device.multiprocessors / plan.parts;
     });
   });
+  module.def("always_merges_columns", &always_merges_columns);
   module.def(
       "workspace_bytes",
       [](const Shape& shape, int sums, int reductions) {

@@ -7,7 +7,6 @@
 #include "host/bind_planners.h"
 #include "host/cuda/device.h"
 #include "host/ffi/handlers.h"
-#include "host/region/library.h"
 #include "host/slab/layout.h"
 
 namespace jax_norm {
@@ -44,7 +43,6 @@ NB_MODULE(_native, module) {
   module.attr("JAXLIB_VERSION") = JAX_NORM_JAXLIB_VERSION;
   module.attr("ARCHITECTURES") = JAX_NORM_ARCHITECTURES;
   module.attr("REGION_ABI") = jax_norm::region::kAbiVersion;
-  module.attr("CAN_LOAD_KERNELS") = jax_norm::region::kCanLoad;
   module.def("handlers", &jax_norm::handlers);
   module.attr("CUDA_VERSION") = CUDART_VERSION;
   module.def("driver_version", &jax_norm::driver_version);

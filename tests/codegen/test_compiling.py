@@ -8,19 +8,23 @@ import re
 import subprocess
 import sys
 import threading
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
 from oracles.batch import f32, lower_for_cuda
 from oracles.random_regions import random_region
 from oracles.region import draw_gradients, fused, left_to_xla, step
 from support.hlo import allow
 from support.machine_code import cuobjdump
 
+import jax_norm
 from jax_norm._codegen import compiler
-from jax_norm._primitive import upcoming
+from jax_norm._primitive import extension, upcoming
 
 sys.path.insert(0, str(pathlib.Path(__file__).parents[2]))
 from benchmarks import neighbours
@@ -82,12 +86,53 @@ def test_a_programs_kernels_compile_side_by_side(monkeypatch):
         return x.sum()
 
     for wrap, count in ((lambda f: f, 3), (jax.value_and_grad, 6)):
-        all_started = threading.Barrier(count)
+        all_started = threading.Barrier(2 * count)  # For an unknown GPU, each also gets its PTX.
         upcoming.start_all(None)
         monkeypatch.setattr(
             compiler, "start", functools.cache(functools.partial(wait, all_started))
         )
         lower_for_cuda(wrap(fused(function, "cuda")), np.ones((4, 8), f32))
+
+
+def test_a_note_from_inside_a_shard_map_is_not_run_outside_it():
+    def synced(x):
+        return jax_norm.batch_norm(x, axis_name="a", activation=jax.nn.gelu)[0]
+
+    def function(x):
+        y = jax_norm.layer_norm(x, activation=jax.nn.gelu)
+        return jax.shard_map(synced, mesh=mesh, in_specs=P("a"), out_specs=P("a"))(y)
+
+    mesh = jax.make_mesh((2,), ("a",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
+    assert "jax_norm_slab_region" in lower_for_cuda(function, np.ones((64, 32), f32))
+
+
+def tanh_of_a_norm(x):
+    return jax_norm.rms_norm(x, activation=jnp.tanh, implementation="cuda")
+
+
+@pytest.mark.parametrize(
+    ("chips", "expected"),
+    [
+        ((86,), [(86, "cubin")]),
+        ((80, 90), [(90, "cubin"), (80, "ptx")]),
+        ((91,), [(90, "cubin"), (80, "ptx")]),
+        ((990,), [(max(compiler.architectures()), "cubin"), (80, "ptx")]),
+    ],
+    ids=str,
+)
+def test_a_gpu_that_nvrtc_does_not_know_gets_ptx(monkeypatch, chips, expected):
+    upcoming.start_all(None)
+    monkeypatch.setattr(extension, "target_of", lambda _: extension.Target(chips, False))
+    with mock.patch.object(compiler, "start", wraps=compiler.start) as start:
+        text = lower_for_cuda(lambda x: tanh_of_a_norm(x), np.ones((4, 8), f32))
+    assert {call.args[2:] for call in start.call_args_list} == {*expected}
+    assert (".target sm_80" in text) == (len(expected) == 2)
+
+
+@pytest.mark.gpu
+def test_a_program_for_this_gpu_needs_no_ptx():
+    text = jax.jit(tanh_of_a_norm).lower(np.ones((4, 8), f32)).as_text()
+    assert "cubin = " in text and ".target" not in text
 
 
 def wait(barrier, *_):

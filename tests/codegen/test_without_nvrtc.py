@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 PROGRAM = """
-import sys, warnings
+import gc, sys, warnings, weakref
 sys.modules["cuda.core"] = None
 import jax, numpy as np, jax_norm
 
@@ -24,6 +24,13 @@ assert "@jax_norm_row_forward" in text and "residual" in text and "row_region" n
 assert "`cuda13` or `cuda12` extra" in str(warning.message)
 (row,) = jax_norm.explain(block, x, r).rows
 assert row.fused == ("add",) and "`cuda13` or `cuda12` extra" in row.reason
+
+array = jax.numpy.asarray(x)
+jax_norm.fuse(block)(array, r)
+reference = weakref.ref(array)
+del array
+gc.collect()
+assert reference() is None, "an exception keeps the call's arrays alive"
 """
 
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,8 @@ from support.hlo import compiled_text, kernel_calls, on, size_of_x
 from support.sharded_cases import BATCH, GROUP, ROWS, SPLIT, collectives, shardings, step_of
 
 import jax_norm
+from jax_norm._codegen import compiler
+from jax_norm._primitive import extension
 
 axis_types = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 
@@ -106,3 +109,12 @@ def test_a_split_that_no_kernel_takes_gathers_nothing(h100s, case, spec):
     assert not kernel_calls(text)
     assert all(size <= math.prod(case.shape) / 8 for _, size in collectives(text))
     assert len(kernel_calls(text_of(case, "cuda", h100s(2, 2), spec))) >= 2
+
+
+def test_a_kernel_is_generated_for_the_programs_gpu_and_not_this_machines(h100s, monkeypatch):
+    function, *types = gradient_of("region", h100s(1), (32, 1024, 768))
+    extension.require()
+    monkeypatch.setattr(extension, "local_capabilities", lambda: {80})
+    with mock.patch.object(compiler, "start", wraps=compiler.start) as start:
+        function.lower(*types)
+    assert {call.args[2:] for call in start.call_args_list} == {(90, "cubin")}

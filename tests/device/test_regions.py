@@ -26,6 +26,7 @@ from support.devices import KINDS, pretending, repeated
 from support.hlo import allow
 
 from jax_norm._codegen import attributes
+from jax_norm._primitive import extension
 
 pytestmark = pytest.mark.gpu
 
@@ -101,7 +102,7 @@ for own, other in zip(actual, expected, strict=True):
 """
 
 
-@pytest.mark.parametrize("chips", [None, {80}], ids=["this GPU", "another GPU"])
+@pytest.mark.parametrize("chips", [None, (80,)], ids=["this GPU", "another GPU"])
 def test_an_export_runs_in_a_process_without_nvrtc(monkeypatch, chips):
     def run(arrays, given):
         return [
@@ -112,7 +113,7 @@ def test_an_export_runs_in_a_process_without_nvrtc(monkeypatch, chips):
     arguments = arrays, draw_gradients(fused(everything), arrays)
     expected = jax.device_get(jax.jit(run)(*arguments))
     if chips:
-        monkeypatch.setattr(attributes.extension, "local_capabilities", lambda: chips)
+        monkeypatch.setattr(extension, "target_of", lambda _: extension.Target(chips, True))
     allowed = allow("row_forward", "row_backward")
     data = jax.export.export(jax.jit(run), disabled_checks=allowed)(*arguments).serialize()
     subprocess.run(

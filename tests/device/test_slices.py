@@ -15,6 +15,7 @@ from oracles.group import UNET, GroupCase
 from oracles.row import EVERYTHING, RowCase
 from support.devices import GRAPHS, RUNS_TO_REPLAY_A_GRAPH
 
+import jax_norm
 from jax_norm._primitive import lowering
 
 pytestmark = pytest.mark.gpu
@@ -37,7 +38,7 @@ def no_barrier(monkeypatch):
 
 
 @pytest.mark.sanitize
-@pytest.mark.usefixtures("no_barrier")
+@pytest.mark.parametrize("has_barriers", [True, False], ids=["barriers", "no barriers"])
 @pytest.mark.parametrize("moved", ["all", "parameters"])
 @pytest.mark.parametrize(
     "case",
@@ -55,7 +56,9 @@ def no_barrier(monkeypatch):
     ],
     ids=str,
 )
-def test_arrays_that_start_anywhere(case, moved):
+def test_arrays_that_start_anywhere(request, case, moved, has_barriers):
+    if not has_barriers:
+        request.getfixturevalue("no_barrier")
     inputs = case.draw()
     outputs, given, gradients = expect(case, inputs)
 
@@ -124,7 +127,6 @@ OVERLAPPING = [
     Case((16384, 768), frozen=True),
     GroupCase((64, 256, 768), groups=32),
 ]
-# These have no barrier, so the handler diverts their results.
 SMALL = [RowCase((512, 64)), Case((512, 64), activation="silu"), GroupCase((8, 64, 64), groups=4)]
 
 
@@ -173,3 +175,69 @@ def test_without_the_barrier_an_overlap_is_exact_or_an_error(case, name):
         assert "results must not overlap the operands" in str(error)
     else:  # Before jax 0.11, XLA copies slices.
         assert_close(result, expected)
+
+
+IN_A_LOOP = {
+    "batch": lambda x, s, **how: jax_norm.batch_norm(x, s, **how)[0],
+    "batch and ReLU": lambda x, s, **how: jax_norm.batch_norm(
+        x, s, residual=x, activation="relu", **how
+    )[0],
+    "generated batch": lambda x, s, **how: jax_norm.batch_norm(x, s, activation=jnp.tanh, **how)[0],
+    "instance": lambda x, s, **how: jax_norm.instance_norm(
+        x.reshape(4, -1, s.size), s, **how
+    ).reshape(x.shape),
+    "layer": jax_norm.layer_norm,
+    "generated rms": functools.partial(jax_norm.rms_norm, activation=jnp.tanh),
+}
+
+
+def assert_loop_is_right(name, shape, step):
+    """Runs `step(norm, i, array, scale)` in a loop that XLA records as a graph."""
+    rng = np.random.default_rng(0)
+    arrays = rng.normal(size=shape).astype(f32), rng.uniform(1, 2, shape[-1]).astype(f32)
+
+    def loop(implementation, *arrays):
+        norm = functools.partial(IN_A_LOOP[name], implementation=implementation)
+        return jax.lax.fori_loop(0, 9, lambda i, arrays: step(norm, i, *arrays), arrays)
+
+    expected = jax.jit(functools.partial(loop, "xla"))(*arrays)
+    lowered = jax.jit(functools.partial(loop, "cuda")).lower(*arrays)
+    for run in (lowered.compile(), lowered.compile(GRAPHS)):
+        for _ in range(RUNS_TO_REPLAY_A_GRAPH):
+            assert_close(run(*arrays), jax.device_get(expected), 1e-3)
+
+
+@pytest.mark.parametrize("shape", [(2048, 1001), (2048, 66), (128, 33)], ids=str)
+@pytest.mark.parametrize("name", IN_A_LOOP)
+def test_a_slice_that_is_aligned_in_only_some_iterations(name, shape):
+    def step(norm, i, array, scale):
+        y, pull_back = jax.vjp(norm, jax.lax.dynamic_slice_in_dim(array, i, shape[0] // 2), scale)
+        dx, dscale = pull_back(jax.lax.dynamic_slice_in_dim(array, 2 * i + 1, shape[0] // 2))
+        return array, scale + jnp.sin(y * dx).mean(0) + dscale / shape[0]
+
+    assert_loop_is_right(name, shape, step)
+
+
+@pytest.mark.parametrize("shape", [(4096, 768), (256, 64)], ids=str)
+@pytest.mark.parametrize("name", IN_A_LOOP)
+def test_a_result_that_overlaps_its_operand_in_only_some_iterations(name, shape):
+    rows = shape[0] // 4
+
+    def step(norm, i, array, scale):
+        y = norm(jax.lax.dynamic_slice_in_dim(array, rows, rows), scale)
+        array = jax.lax.dynamic_update_slice_in_dim(array, y, i * rows // 3, 0)
+        return array, scale + jnp.sin(array).mean(0) / 8
+
+    assert_loop_is_right(name, shape, step)
+
+
+@pytest.mark.parametrize("rows", [64, 4096])
+def test_a_parameters_gradient_that_is_written_over_a_parameter(rows):
+    def step(norm, i, array, scale):
+        own = jax.lax.dynamic_slice_in_dim(array.ravel(), 1, scale.size)
+        gradient = jax.grad(lambda s: jnp.sin(norm(x, s)).sum() / rows)(own)
+        flat = jax.lax.dynamic_update_slice_in_dim(array.ravel(), gradient, i * 33, 0)
+        return flat.reshape(array.shape), scale + jnp.sin(flat).mean()
+
+    x = np.random.default_rng(1).normal(size=(rows, 128)).astype(f32)
+    assert_loop_is_right("layer", (8, 128), step)

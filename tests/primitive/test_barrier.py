@@ -1,4 +1,4 @@
-"""A barrier follows each large result, so that XLA cannot put it over an operand."""
+"""A barrier follows each result that XLA must not put over an operand."""
 
 import re
 
@@ -16,11 +16,25 @@ NORMS = {
 }
 
 
-@pytest.mark.parametrize("name", NORMS)
-def test_large_results_get_a_barrier_and_small_ones_room_in_the_workspace(name):
+def results_without_a_barrier(name, shape):
+    """The sizes of the used results of forward and backward that have none."""
     step = jax.value_and_grad(lambda *arrays: NORMS[name](*arrays).sum(), (0, 1))
-    text = lower_for_cuda(step, np.ones((4, 1024, 64), f32), np.ones(64, f32))
-    barriers = re.findall(r"optimization_barrier %\d+#\d+ : tensor<([\dx]+)xf32>", text)
-    assert [np.prod([*map(int, shape.split("x"))]) for shape in barriers] == [4 * 1024 * 64] * 2
-    spare = re.findall(r"spare_bytes = (\d+)", text)
-    assert len(spare) == 2 and all(int(size) >= 4 * 64 for size in spare)
+    text, sizes = lower_for_cuda(step, np.ones(shape, f32), np.ones(shape[-1], f32)), []
+    calls = [part for part in text.split("func.func") if "custom_call" in part]
+    assert len(calls) == 2
+    for function in calls:
+        call, types = re.search(r"(%\d+):\d+ = stablehlo.custom_call.* -> (.*)", function).groups()
+        for index, own in enumerate(re.findall(r"tensor<([\dx]+)x\w+>", types)):
+            uses = [line for line in function.splitlines() if f"{call}#{index}" in line]
+            if any("optimization_barrier" not in line for line in uses):
+                sizes.append(np.prod([*map(int, own.split("x"))]))
+    return sizes
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_every_result_has_one(name):
+    assert results_without_a_barrier(name, (4, 32, 64)) == []
+
+
+def test_except_a_sum_over_many_rows():
+    assert results_without_a_barrier("layer", (4, 1024, 64)) == [64]

@@ -76,7 +76,7 @@ def test_under_sharded_jit_the_margin_is_part_of_the_caches_key(monkeypatch, nam
     x, keys = jax.device_put(X, NamedSharding(mesh, P("a"))), []
     for value in "223":
         monkeypatch.setenv(VARIABLE, value)
-        keys.append(re.findall(r'jax_norm = "(\w+)"', lower_for_cuda(lambda x: NORMS[name](x), x)))
+        keys.append(re.findall(r'"jax_norm_(\w{64})"', lower_for_cuda(lambda x: NORMS[name](x), x)))
     assert keys[0] == keys[1] != keys[2]
 
 

@@ -59,12 +59,7 @@ def test_a_saved_row_kernels_workspace_is_still_large_enough(name):
     for line, (x, *_, (workspace,)) in calls_of(name):
         (start,), (end,) = numbers(line, "rows_start"), numbers(line, "rows_end")
         sizes = (math.prod(part) for part in (x[:start], x[start:end], x[end:-1]))
-        roles, reductions = (
-            re.search(rf"\b{key} = array<i64(.*?)>", line)[1].strip(":").split(",")
-            for key in ("roles", "reductions")
-        )
-        sums = [*map(int, roles)].count(sum_role)
-        needed = _native.row.workspace_bytes(
-            _native.row.Shape(*sizes, x[-1]), sums, len(reductions)
-        )
+        sums = numbers(line, "roles").count(sum_role)
+        reductions = int(re.search(r"reductions = dense<.*?> : tensor<(\d+)", line)[1])
+        needed = _native.row.workspace_bytes(_native.row.Shape(*sizes, x[-1]), sums, reductions)
         assert needed + numbers(line, "spare_bytes")[0] <= workspace

@@ -243,7 +243,7 @@ def test_fp8_rounds_and_overflows_as_jax_does(monkeypatch, chip, dtype, width):
         return y.astype(dtype), jnp.clip(y, -limit, limit).astype(dtype)
 
     if chip:  # Before sm_89, the conversion is done in software.
-        monkeypatch.setattr(extension, "local_capabilities", lambda: {chip - 5, chip})
+        monkeypatch.setattr(extension, "target_of", lambda _: extension.Target((chip,), True))
     results = jax.jit(fused(function, "cuda"))(np.zeros(values.shape, f32), values)
     with np.errstate(invalid="ignore", over="ignore"):
         wide = values.astype(f32)

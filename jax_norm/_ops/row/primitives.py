@@ -58,6 +58,15 @@ def _workspace_bytes(
     return native.row.workspace_bytes(sizes, sum(name in PARAMETER_GRADIENTS for name in results))
 
 
+def is_written_last(native: ModuleType, shape: tuple[int, ...], result: tuple[int, ...]) -> bool:
+    """Returns whether the result is a sum over all rows, and a launch of its own adds that up."""
+    *rows, width = shape
+    is_sum = result[-1] == math.prod(result) == width
+    return is_sum and native.row.always_merges_columns(
+        native.row.Shape(1, math.prod(rows), 1, width)
+    )
+
+
 def _for_xla(call: Call, x: ShapedArray) -> Call | None:
     options: Any = call.options
     if "stats" in call.results or "seeds" in call.operands:  # It serves backward, or has dropout.
@@ -102,4 +111,4 @@ def _primitive(name: str, function: Callable[..., Arrays], **more: Any) -> Primi
 
 
 forward = _primitive("forward", reference.forward, for_xla=_for_xla, writes_output=True)
-backward = _primitive("backward", reference.backward)
+backward = _primitive("backward", reference.backward, is_written_last=is_written_last)

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "device/batch_norm/args.h"
+#include "device/parts/elementwise.cuh"
 #include "device/parts/vector.cuh"
 
 namespace jax_norm::batch_norm {
@@ -43,26 +44,59 @@ struct Channel {
   __device__ float inverse_std(const Common& args) const {
     return rsqrtf(__fadd_rn(var, args.epsilon));
   }
+
+  // Whether scale * inverse_std is too large or too small for a float.
+  __device__ bool gain_loses_range(const Common& args) const {
+    const float gain = fabsf(scale * inverse_std(args));
+    return gain > 0x1.fffffep127f || (gain < 0x1p-126f && scale != 0.0f);
+  }
 };
 
 // The mean, gain and bias for each element of a thread's vector.
+//
+// A gain is scale * inverse_std, which can leave a float's range where the results do not. If that
+// happens in any of a block's channels, the block *splits* its gains: it keeps their square roots,
+// with the scale's sign, and multiplies twice.
 template <class Variant>
 class Affine {
+  using Values = float[Variant::kVectorSize];
+
  public:
   template <int kTable = 0, class Channels>
-  __device__ void receive(const Common& args, const Channel& owned, const Channels& channels) {
-    channels.template broadcast<kTable>(
-        {owned.mean, owned.scale * owned.inverse_std(args), owned.bias}, values_);
+  __device__ void receive(const Common& args, const Channel& owned, const Channels& channels,
+                          bool split) {
+    const float inverse_std = owned.inverse_std(args);
+    float gain = owned.scale * inverse_std;
+    if (split) gain = copysignf(square_root(fabsf(owned.scale)) * square_root(inverse_std), gain);
+    channels.template broadcast<kTable>({owned.mean, gain, owned.bias}, values_);
   }
 
   // Subtracting first costs an instruction, and keeps a large mean from cancelling.
-  __device__ float center(int i, float x) const { return x - at(0, i); }
-  __device__ float gain(int i) const { return at(1, i); }
-  __device__ float apply(int i, float centered) const { return fmaf(centered, gain(i), at(2, i)); }
-
-  __device__ void normalize(float (&x)[Variant::kVectorSize]) const {
+  __device__ void center(Values& x) const {
 #pragma unroll
-    for (int i = 0; i < Variant::kVectorSize; ++i) x[i] = apply(i, center(i, x[i]));
+    for (int i = 0; i < Variant::kVectorSize; ++i) x[i] -= at(0, i);
+  }
+
+  // Sets result[i] to values[i] * gain + term(i).
+  template <class Term>
+  __device__ void scale_and_add(bool split, const Values& values, Term term, Values& result) const {
+#pragma unroll
+    for (int i = 0; i < Variant::kVectorSize; ++i) result[i] = values[i];
+    if (split) {
+#pragma unroll
+      for (int i = 0; i < Variant::kVectorSize; ++i) result[i] *= fabsf(at(1, i));
+    }
+#pragma unroll
+    for (int i = 0; i < Variant::kVectorSize; ++i) result[i] = fmaf(result[i], at(1, i), term(i));
+  }
+
+  __device__ void apply(bool split, const Values& centered, Values& z) const {
+    scale_and_add(split, centered, [&](int i) { return at(2, i); }, z);
+  }
+
+  __device__ void normalize(bool split, Values& x) const {
+    center(x);
+    apply(split, x, x);
   }
 
   __device__ void clear_gains() {

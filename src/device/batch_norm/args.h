@@ -43,6 +43,7 @@ struct Common {
   uint8_t* relu_mask;
   int64_t mask_bytes;
   bool tiled_mask;
+  bool has_unaligned_input;  // An input of x's size starts inside a vector.
 };
 
 // A second norm, with given statistics, that is applied to the residual before it is added.

@@ -45,7 +45,13 @@ class Backward : public Variant {
         mask_shift_(mask_shift<Variant>(args, walk)) {}
 
   __device__ Fusion fusion() const {
-    return {args_.activation, args_.residual != nullptr, args_.relu_mask != nullptr, args_.frozen};
+    return {args_.activation,
+            args_.residual != nullptr,
+            args_.relu_mask != nullptr,
+            args_.frozen,
+            false,
+            !args_.has_unaligned_input,
+            split_gains_};
   }
 
   template <class Loop>
@@ -62,9 +68,9 @@ class Backward : public Variant {
 
   __device__ void fetch(Fusion fusion, SharedAddress tile, VectorPlace at,
                         CachePolicy policy) const {
-    at.fetch(x_, tile, policy);
-    at.fetch(dy_, tile, policy);
-    if (fusion.residual) at.fetch(residual_, tile, policy);
+    at.fetch(x_, tile, policy, fusion.aligned);
+    at.fetch(dy_, tile, policy, fusion.aligned);
+    if (fusion.residual) at.fetch(residual_, tile, policy, fusion.aligned);
     if (fusion.relu_mask)
       relu_mask_.fetch(tile, (at.offset + mask_shift_) >> 3, policy, at.end > 0);
   }
@@ -93,7 +99,8 @@ class Backward : public Variant {
 
   template <class Channels>
   __device__ void begin(const Channels& channels) {
-    affine_.receive(args_, owned_, channels);
+    split_gains_ = __syncthreads_or(channels.is_owner() && owned_.gain_loses_range(args_));
+    affine_.receive(args_, owned_, channels, split_gains_);
   }
 
   __device__ void accumulate(Fusion fusion, SharedAddress tile, VectorPlace at, int) {
@@ -124,10 +131,10 @@ class Backward : public Variant {
   __device__ void prepare(const Channels& channels) {
     const float r = owned_.inverse_std(args_);
     const float share = args_.inverse_count;
-    const float slope = (2.0f * dvar_ - owned_.scale * r * (r * dscale_)) * share;
+    const float slope = (2.0f * dvar_ - owned_.scale * dscale_ * r * r) * share;
     // A single value's dx is exactly 0 through y, which two rounded terms would not give.
     const bool is_alone = share == 1.0f && args_.group == 1 && args_.dscale;
-    const float through_y = is_alone ? 0.0f : -owned_.scale * r * dbias_;
+    const float through_y = is_alone ? 0.0f : -owned_.scale * dbias_ * r;
     float2 terms = {slope, (dmean_ + through_y) * share};
     if (args_.group > 1) {
       const float2 sums = channels.template fold<Sums>(terms);
@@ -141,12 +148,11 @@ class Backward : public Variant {
                         unsigned) const {
     float centered[V], g[V], dx[V];
     read(fusion, tile, at.offset, centered, g);
-#pragma unroll
-    for (int i = 0; i < V; ++i) {
+    const auto through_moments = [&](int i) {
       const int c = Variant::channel_of(i);
-      const float through_moments = fmaf(centered[i], terms_[0][c], terms_[1][c]);
-      dx[i] = fmaf(affine_.gain(i), g[i], through_moments);
-    }
+      return fmaf(centered[i], terms_[0][c], terms_[1][c]);
+    };
+    affine_.scale_and_add(fusion.split_gains, g, through_moments, dx);
     write(fusion, at, dx, g);
   }
 
@@ -155,16 +161,14 @@ class Backward : public Variant {
                        float (&g)[V]) const {
     x_.read(tile, offset, centered);
     dy_.read(tile, offset, g);
-#pragma unroll
-    for (int i = 0; i < V; ++i) centered[i] = affine_.center(i, centered[i]);
+    affine_.center(centered);
 
     if (fusion.relu_mask) {
       const int64_t bit = offset + mask_shift_;
       through_relu_mask(relu_mask_.read_word(tile, bit >> 3) >> (V == 8 ? 0 : bit & 7), g);
     } else if (fusion.activation != Activation::kNone) {
       float z[V];
-#pragma unroll
-      for (int i = 0; i < V; ++i) z[i] = affine_.apply(i, centered[i]);
+      affine_.apply(fusion.split_gains, centered, z);
       if (fusion.residual) {
         float residual[V];
         residual_.read(tile, offset, residual);
@@ -177,8 +181,7 @@ class Backward : public Variant {
 
   __device__ void write_frozen(Fusion fusion, VectorPlace at, const float (&g)[V]) const {
     float dx[V];
-#pragma unroll
-    for (int i = 0; i < V; ++i) dx[i] = affine_.gain(i) * g[i];
+    affine_.scale_and_add(fusion.split_gains, g, [](int) { return -0.0f; }, dx);
     write(fusion, at, dx, g);
   }
 
@@ -198,6 +201,7 @@ class Backward : public Variant {
   int64_t mask_shift_;
   Channel owned_;
   float dmean_ = 0, dvar_ = 0, dscale_ = 0, dbias_ = 0;
+  bool split_gains_ = false;
   Affine<Variant> affine_;
   float terms_[2][Variant::kChannels];  // dx = gain * g + terms_[0] * d + terms_[1].
 };

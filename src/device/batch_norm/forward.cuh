@@ -37,13 +37,18 @@ class Forward : public Variant {
         mask_shift_(mask_shift<Variant>(args, walk)) {}
 
   __device__ Fusion fusion() const {
-    return {args_.activation, args_.residual != nullptr, args_.relu_mask != nullptr, false,
-            args_.shortcut.mean != nullptr};
+    return {args_.activation,
+            args_.residual != nullptr,
+            args_.relu_mask != nullptr,
+            false,
+            args_.shortcut.mean != nullptr,
+            !args_.has_unaligned_input,
+            split_gains_};
   }
 
   template <class Loop>
   __device__ void specialize_first(Loop loop) const {
-    loop(Fusion{});
+    specialize<Fusion{}>({.aligned = !args_.has_unaligned_input}, loop);
   }
 
   template <class Loop>
@@ -53,8 +58,9 @@ class Forward : public Variant {
                Fusion{kRelu, true, true, false, true}>(fusion(), loop);
   }
 
-  __device__ void fetch(Fusion, SharedAddress tile, VectorPlace at, CachePolicy policy) const {
-    at.fetch(x_, tile, policy);
+  __device__ void fetch(Fusion fusion, SharedAddress tile, VectorPlace at,
+                        CachePolicy policy) const {
+    at.fetch(x_, tile, policy, fusion.aligned);
   }
 
   __device__ static bool has_late(Fusion fusion) { return fusion.residual; }
@@ -63,7 +69,7 @@ class Forward : public Variant {
 
   __device__ void fetch_late(Fusion fusion, SharedAddress tile, VectorPlace at,
                              CachePolicy policy) const {
-    if (fusion.residual) at.fetch(residual_, tile, policy);
+    if (fusion.residual) at.fetch(residual_, tile, policy, fusion.aligned);
   }
 
   __device__ void prefetch_to_l2(int64_t offset) const { x_.prefetch_to_l2(offset); }
@@ -113,19 +119,23 @@ class Forward : public Variant {
 
   template <class Channels>
   __device__ void prepare(const Channels& channels) {
-    affine_.receive(args_, owned_, channels);
-    if (args_.shortcut.mean) shortcut_.template receive<1>(args_, shortcut_owned_, channels);
+    const bool has_shortcut = args_.shortcut.mean;
+    split_gains_ = __syncthreads_or(channels.is_owner() &&
+                                    (owned_.gain_loses_range(args_) ||
+                                     (has_shortcut && shortcut_owned_.gain_loses_range(args_))));
+    affine_.receive(args_, owned_, channels, split_gains_);
+    if (has_shortcut) shortcut_.template receive<1>(args_, shortcut_owned_, channels, split_gains_);
   }
 
   __device__ void apply(Fusion fusion, SharedAddress tile, SharedAddress late_tile, VectorPlace at,
                         unsigned busy_lanes) const {
     float z[V];
     x_.read(tile, at.offset, z);
-    affine_.normalize(z);
+    affine_.normalize(fusion.split_gains, z);
     if (fusion.residual) {
       float residual[V];
       residual_.read(late_tile, at.offset, residual);
-      if (fusion.shortcut) shortcut_.normalize(residual);
+      if (fusion.shortcut) shortcut_.normalize(fusion.split_gains, residual);
 #pragma unroll
       for (int i = 0; i < V; ++i) z[i] += residual[i];
       if (fusion.relu_mask) store_relu_mask(relu_mask_of(z), at.offset, busy_lanes);
@@ -153,6 +163,7 @@ class Forward : public Variant {
   int64_t mask_shift_;
   Channel owned_, shortcut_owned_;
   float pre_bias_ = 0, excess_ = 0;
+  bool split_gains_ = false;
   Affine<Variant> affine_, shortcut_;
 };
 

@@ -8,14 +8,17 @@ namespace jax_norm::batch_norm {
 struct Fusion {
   Activation activation = Activation::kNone;
   bool residual = false;
-  bool relu_mask = false;  // ReLU's signs are written or read as bits.
-  bool frozen = false;     // The statistics do not depend on x.
-  bool shortcut = false;   // The residual has a norm of its own.
+  bool relu_mask = false;    // ReLU's signs are written or read as bits.
+  bool frozen = false;       // The statistics do not depend on x.
+  bool shortcut = false;     // The residual has a norm of its own.
+  bool aligned = true;       // Every input starts on a whole vector.
+  bool split_gains = false;  // See Affine.
 };
 
 __device__ inline bool same(Fusion a, Fusion b) {
   return a.activation == b.activation && a.residual == b.residual && a.relu_mask == b.relu_mask &&
-         a.frozen == b.frozen && a.shortcut == b.shortcut;
+         a.frozen == b.frozen && a.shortcut == b.shortcut && a.aligned == b.aligned &&
+         a.split_gains == b.split_gains;
 }
 
 // Calls loop(fusion), which must be inlined. Each fusion in kCommon gets a copy without branches:

@@ -196,11 +196,7 @@ class SlabBase : public Variant {
   template <class T, int N>
   __device__ void fetch_from(int buffer, int slot, SharedAddress tile, int64_t offset, int elements,
                              CachePolicy policy) const {
-    if (N == 1 || args_.aligned) {
-      input<T, N>(buffer, slot).fetch(tile, offset, policy, elements);
-    } else {
-      input<T, N>(buffer, slot).fetch_unaligned(tile, offset, elements);
-    }
+    input<T, N>(buffer, slot).fetch(tile, offset, policy, elements, args_.aligned);
   }
 
   __device__ int64_t position(int buffer, Place at) const {

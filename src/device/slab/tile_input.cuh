@@ -28,13 +28,20 @@ class TileInput {
                            policy);
   }
 
-  // For an array that starts inside a vector. That is rare, so this is small rather than fast.
-  __device__ void fetch_unaligned(SharedAddress tile, int64_t offset, int elements) const {
-    const auto* from = reinterpret_cast<const uint8_t*>(array_ + offset);
+  // The same for an array that may start inside a vector. That is rare, so the code for it is small
+  // rather than fast.
+  __device__ void fetch(SharedAddress tile, int64_t offset, CachePolicy policy, int elements,
+                        bool is_aligned) const {
+    if (V == 1 || __builtin_expect(is_aligned, true)) return fetch(tile, offset, policy, elements);
+    using Element =
+        Conditional<sizeof(T) == 4, uint32_t, Conditional<sizeof(T) == 2, uint16_t, uint8_t>>;
+    const auto* from = reinterpret_cast<const Element*>(array_ + offset);
 #pragma unroll 1
-    for (int byte = 0; byte < kBytes; ++byte) {
-      const uint32_t value = byte < elements * sizeof(T) ? from[byte] : 0;
-      asm volatile("st.shared.u8 [%0], %1;" ::"r"(tile + slot_ + byte), "r"(value) : "memory");
+    for (int i = 0; i < V; ++i) {
+      const uint32_t value = i < elements ? from[i] : 0;
+      asm volatile("st.shared.u%2 [%0], %1;" ::"r"(tile + slot_ + i * int{sizeof(T)}), "r"(value),
+                   "n"(8 * sizeof(T))
+                   : "memory");
     }
   }
 

@@ -23,9 +23,9 @@ struct VectorPlace {
 
   // Reading stops at the plane's end, which may be the array's.
   template <class T>
-  __device__ void fetch(const TileInput<T, V>& array, SharedAddress tile,
-                        CachePolicy policy) const {
-    array.fetch(tile, offset, policy, end);
+  __device__ void fetch(const TileInput<T, V>& array, SharedAddress tile, CachePolicy policy,
+                        bool is_aligned) const {
+    array.fetch(tile, offset, policy, end, is_aligned);
   }
 
   __device__ void fill_pads(float (&values)[V], float filler) const {

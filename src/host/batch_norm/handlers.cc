@@ -75,7 +75,7 @@ class Reader {
 };
 
 template <class Args>
-ffi::Error run(Call& call, const Args& args, Mode mode, cudaStream_t stream) {
+ffi::Error run(Call& call, Args& args, Mode mode, cudaStream_t stream) {
   SlabCall slabs = {.problem = problem_of(args),
                     .workspace = call.workspace(slab::kWorkspaceBytes),
                     .stream = stream,

@@ -7,8 +7,9 @@
 
 namespace jax_norm::batch_norm {
 
-slab::Problem problem_of(const ForwardArgs& args);
-slab::Problem problem_of(const BackwardArgs& args);
+// These also note in `args` whether the inputs are aligned.
+slab::Problem problem_of(ForwardArgs& args);
+slab::Problem problem_of(BackwardArgs& args);
 
 Kernel kernel_for(const ForwardArgs& args, const slab::Plan& plan);
 Kernel kernel_for(const BackwardArgs& args, const slab::Plan& plan);

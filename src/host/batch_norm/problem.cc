@@ -8,15 +8,19 @@
 namespace jax_norm::batch_norm {
 namespace {
 
-// The problem with x as its only input.
-slab::Problem problem_of_x(const Common& args, std::initializer_list<const void*> other_arrays) {
-  const auto is_aligned = [](const void* p) { return reinterpret_cast<uintptr_t>(p) % 16 == 0; };
+bool are_aligned(std::initializer_list<const void*> arrays) {
+  return std::ranges::all_of(
+      arrays, [](const void* p) { return reinterpret_cast<uintptr_t>(p) % 16 == 0; });
+}
+
+// The problem with x as its only input. The inputs' addresses play no part in it, because the
+// launches must not depend on them. Results are only unaligned in programs that 0.1.0 exported.
+slab::Problem problem_of_x(const Common& args, std::initializer_list<const void*> results) {
   // A vector's bits of the ReLU mask must not straddle two bytes, in any sample.
   const slab::Shape& given = args.shape;
   const bool shifts_mask = args.relu_mask && given.samples > 1 && given.inner > 1 &&
                            args.mask_bytes * 8 != given.outer * given.channels * given.inner;
-  const bool aligned = !shifts_mask && is_aligned(args.x) && is_aligned(args.residual) &&
-                       std::ranges::all_of(other_arrays, is_aligned);
+  const bool aligned = !shifts_mask && are_aligned(results);
   const int x_bytes = size_of(args.x_dtype), y_bytes = size_of(args.y_dtype);
   const auto [vector_size, copies, shape] =
       slab::choose_vectorization(given, std::max(x_bytes, y_bytes), aligned);
@@ -33,7 +37,8 @@ slab::Problem problem_of_x(const Common& args, std::initializer_list<const void*
 
 }  // namespace
 
-slab::Problem problem_of(const ForwardArgs& args) {
+slab::Problem problem_of(ForwardArgs& args) {
+  args.has_unaligned_input = !are_aligned({args.x, args.residual});
   slab::Problem problem = problem_of_x(args, {args.y});
   const int y_bytes = problem.vector_size * size_of(args.y_dtype);
   if (args.residual) problem.late_bytes = slab::slot_bytes(y_bytes);
@@ -44,8 +49,9 @@ slab::Problem problem_of(const ForwardArgs& args) {
   return problem;
 }
 
-slab::Problem problem_of(const BackwardArgs& args) {
-  slab::Problem problem = problem_of_x(args, {args.dy, args.dx, args.dresidual});
+slab::Problem problem_of(BackwardArgs& args) {
+  args.has_unaligned_input = !are_aligned({args.x, args.residual, args.dy});
+  slab::Problem problem = problem_of_x(args, {args.dx, args.dresidual});
   const int y_bytes = problem.vector_size * size_of(args.y_dtype);
   problem.kept_bytes += slab::slot_bytes(y_bytes);
   if (args.residual) problem.kept_bytes += slab::slot_bytes(y_bytes);

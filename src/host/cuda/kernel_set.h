@@ -13,10 +13,9 @@
 #include <vector>
 
 #include "host/cuda/device.h"
+#include "host/cuda/kernel.h"
 
 namespace jax_norm {
-
-using Kernel = const void*;
 
 class KernelSet {
  public:
@@ -47,7 +46,7 @@ class KernelSet {
 // The handle of a __global__ function. Naming it here is what adds the function to the set, so no
 // kernel can be launched that the set does not load.
 template <KernelSet& (*kSet)(), auto kFunction>
-inline const Kernel built = kSet().add(reinterpret_cast<Kernel>(kFunction));
+inline const Kernel built = kSet().add({.symbol = reinterpret_cast<const void*>(kFunction)});
 
 namespace slab {
 KernelSet& kernels();

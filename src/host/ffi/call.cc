@@ -1,10 +1,14 @@
 #include "host/ffi/call.h"
 
+#include <algorithm>
 #include <bit>
 #include <ranges>
 
 namespace jax_norm {
 namespace {
+
+// The programs that 0.2.0 exported have spare room for each result up to this size.
+constexpr size_t kMostDivertedBytes = 256 << 10;
 
 // Where `name` stands in a list, if that is among the first `limit` places. Marks it in `seen`.
 std::optional<size_t> claim(std::string_view names, std::string_view name, size_t limit,
@@ -75,12 +79,7 @@ void Call::divert_results() {
   for (size_t j = 0; j < results_.size(); ++j) {
     const auto result = result_at(j);
     if (!result || address_of(*result) == address_of(*workspace)) continue;
-    bool is_misplaced = address_of(*result) % 16 != 0;
-    for (size_t i = 0; i < operands_.size(); ++i) {
-      const auto operand = operands_.get<ffi::AnyBuffer>(i);
-      is_misplaced |= operand.has_value() && overlap(*operand, *result);
-    }
-    if (!is_misplaced || next + result->size_bytes() > end) continue;
+    if (result->size_bytes() > kMostDivertedBytes || next + result->size_bytes() > end) continue;
     const auto sizes = result->dimensions();
     diverted_[j] = {.struct_size = XLA_FFI_Buffer_STRUCT_SIZE,
                     .dtype = static_cast<XLA_FFI_DataType>(result->element_type()),
@@ -202,9 +201,9 @@ void Call::require(bool condition, std::string_view name, std::string_view compl
   error_.append("jax_norm: ").append(name).append(" ").append(complaint);
 }
 
-// XLA can place a result inside the array that an operand was cut from. Lowering prevents that for
-// any that is too large to divert, but programs that an earlier release exported do not. Only one
-// overlap is harmless: each element of x's size is read before its own place is written.
+// XLA can place a result inside the array that an operand was cut from. Lowering prevents that, but
+// the programs that 0.1.0 exported do not. Two overlaps are harmless: that of a result which is
+// written last, and one where each element of x's size is read before its own place is written.
 void Call::check_overlaps() {
   const size_t elements = elements_of("x");
   for (size_t i = 0; i < operands_.size() && error_.empty(); ++i) {
@@ -215,7 +214,8 @@ void Call::check_overlaps() {
                                operand.size_bytes() == result.size_bytes() &&
                                operand.element_count() == elements &&
                                result.element_count() == elements;
-      require(is_in_place || !overlap(operand, result), "results",
+      const bool is_written_last = std::ranges::count(written_last_, result.untyped_data()) > 0;
+      require(is_in_place || is_written_last || !overlap(operand, result), "results",
               "must not overlap the operands. Export the program again with this release, or set "
               "XLA_FLAGS=--xla_gpu_enable_dynamic_slice_fusion=false");
     }

@@ -64,10 +64,14 @@ class Call {
 
   void require(bool condition, std::string_view name, std::string_view complaint);
 
-  // XLA may place a small result inside a larger array, where it is unaligned or lies over an
-  // operand. Such a result is written to the end of the workspace, and then copied to its place.
+  // In a program that 0.2.0 exported, XLA may place a small result inside a larger array, where it
+  // is unaligned or lies over an operand. Each is written to the end of the workspace, and then
+  // copied to its place. Later programs have no spare room, and nothing is diverted.
   void divert_results();
   cudaError_t deliver_results(cudaStream_t stream);
+
+  // Says that a launch which reads no operand writes this result, so that it may overlap them.
+  void mark_written_last(const void* result) { written_last_.push_back(result); }
 
   // The first failed check, or success.
   ffi::Error error() const;
@@ -91,6 +95,7 @@ class Call {
   std::string error_;
   std::string_view operand_names_, result_names_;
   uint64_t operands_seen_ = 0, results_seen_ = 0;
+  std::vector<const void*> written_last_;
   std::map<size_t, XLA_FFI_Buffer> diverted_;  // By the result's index.
   int64_t spare_bytes_ = 0;                    // The end of the workspace, which is kept for those.
 };

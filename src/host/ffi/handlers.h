@@ -52,7 +52,9 @@ XLA_FFI_Error* xla_initialize(XLA_FFI_CallFrame* frame) {
   return bound->Call(frame);
 }
 
-// Bodies only enqueue kernels, so CUDA graphs can record them.
+// Bodies only enqueue kernels, so CUDA graphs can record them. When a call's addresses change, as
+// a slice's do in a loop, XLA records it again and updates the graph in place. That fails unless
+// the launches have the same number and kind as before, so those must never depend on addresses.
 template <ffi::Error (*kBody)(Call&, cudaStream_t)>
 XLA_FFI_Error* xla_execute(XLA_FFI_CallFrame* frame) {
   const auto run = [](cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,

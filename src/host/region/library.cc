@@ -32,24 +32,20 @@ bool runs_on(int architecture, int ordinal) {
   return chip == architecture || (!is_tegra && major == architecture / 10 && chip > architecture);
 }
 
-// It finds the kernel by name, because drivers before CUDA 12.4 cannot list the kernels of a
-// library.
-cudaError_t load_code(const std::string& code, const std::string& symbol, Loaded& loaded) {
-#if CUDART_VERSION >= 12080
-  cudaLibrary_t library;
-  cudaKernel_t kernel = nullptr;
-  cudaFuncAttributes attributes = {};
+cudaError_t load_code(const std::string& code, const std::string& symbol, int ordinal,
+                      Loaded& loaded) {
+  // The driver's functions need the GPU's context to be current, which this ensures.
+  if (const cudaError_t error = cudaSetDevice(ordinal)) return error;
+  CUmodule module;
+  CUfunction function;
+  CUresult result = driver().load_module(&module, code.c_str());
+  if (!result) result = driver().find_function(&function, module, symbol.c_str());
+  if (!result)
+    result = driver().get_attribute(&loaded.registers, CU_FUNC_ATTRIBUTE_NUM_REGS, function);
+  if (result) return as_runtime_error(result);
   KernelSet set;
-  cudaError_t error =
-      cudaLibraryLoadData(&library, code.c_str(), nullptr, nullptr, 0, nullptr, nullptr, 0);
-  if (!error) error = cudaLibraryGetKernel(&kernel, library, symbol.c_str());
-  if (!error) loaded.kernel = set.add(kernel), error = set.load(loaded.device);
-  if (!error) error = cudaFuncGetAttributes(&attributes, loaded.kernel);
-  loaded.registers = attributes.numRegs;
-  return error;
-#else
-  return cudaErrorNotSupported;
-#endif
+  loaded.kernel = set.add({.loaded = function});
+  return set.load(loaded.device);
 }
 
 }  // namespace
@@ -72,7 +68,7 @@ ffi::ErrorOr<Loaded> load(Call& call) {
   if (call.error().failure()) return ffi::Unexpected(call.error());
 
   Loaded loaded;
-  if (const cudaError_t error = load_code(std::string(*code), symbol, loaded))
+  if (const cudaError_t error = load_code(std::string(*code), symbol, ordinal, loaded))
     return ffi::Unexpected(from_cuda(error));
   return *(entry.loaded = loaded);
 }

@@ -8,9 +8,6 @@
 
 namespace jax_norm::region {
 
-// The runtime's functions for loading code came with CUDA 12.8.
-constexpr bool kCanLoad = CUDART_VERSION >= 12080;
-
 struct Loaded {
   Kernel kernel;
   int registers;  // For each thread.

@@ -47,7 +47,11 @@ void read_buffers(Call& call, Args& args, row::Problem& problem) {
       if (role == kSum) fits &= own_rows == shape.samples * shape.heads && buffer.element_bytes > 1;
     }
     const bool is_aligned = buffer.is_aligned();
-    if (role == kOutput || role == kSum) fits &= is_aligned;
+    if (role == kSum && row::always_merges_columns(shape)) {
+      call.mark_written_last(buffer.untyped_data());
+    } else if (role == kOutput || role == kSum) {
+      fits &= is_aligned;
+    }
     if (!fits) return reject_buffer(call, i);
 
     if (role == kInput || role == kPosition) problem.variant.aligned &= is_aligned;

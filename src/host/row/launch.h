@@ -38,7 +38,8 @@ struct Launch {
   // If several blocks contribute to a parameter's gradient, points `gradient` to a place in the
   // workspace for their partials, and adds it to `merge`.
   void divert(Array& gradient, ColumnMerge& merge) const {
-    if (!gradient.data || plan.column_partials() == 1) return;
+    const bool merges = plan.column_partials() > 1 || always_merges_columns(plan.shape);
+    if (!gradient.data || !merges) return;
     auto* partials = reinterpret_cast<float*>(workspace + merge.count * places.sum_bytes);
     merge.partials[merge.count] = partials;
     merge.gradients[merge.count++] = gradient;

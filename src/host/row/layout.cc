@@ -61,6 +61,10 @@ int64_t max_chunks(const Shape& shape) {
   return std::clamp<int64_t>(kPartialColumns / (shape.samples * row_sets * shape.width), 1, rows);
 }
 
+bool always_merges_columns(const Shape& shape) {
+  return shape.samples * shape.heads == 1 && shape.rows > kMaxThreads && max_chunks(shape) > 1;
+}
+
 Workspace lay_out_workspace(const Shape& shape, int sums, int reductions) {
   const int64_t partials = max_chunks(shape) * row_sets_for(shape);
   const int64_t parts = ceil_div(columns_with_phase(shape.width), kMinPartThreads * kElements);

@@ -62,6 +62,10 @@ int64_t threads_for(const Problem& problem);
 // The most chunks for whose column partials the workspace has room.
 int64_t max_chunks(const Shape& shape);
 
+// Whether parameter gradients are always written by a launch of their own, which reads no operand
+// and needs no alignment. Any plan for so many rows has several blocks, and so needs it anyway.
+bool always_merges_columns(const Shape& shape);
+
 // Works out the plan for a choice. Returns nothing if that does not fit the problem or the device.
 std::optional<Plan> lay_out(const Problem& problem, const Device& device, Choice choice);
 

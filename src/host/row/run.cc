@@ -18,8 +18,12 @@ ffi::Error run_rows(Call& call, const RowCall& rows, cudaStream_t stream) {
     launch.plan = plan;
     return launch.resident_clusters(rows.kernel_for(plan));
   };
-  const auto plan =
-      remembered([&] { return row::make_plan(problem, device, count_clusters); }, problem, device);
+  // The choice is that for aligned arrays, so that the launches do not depend on addresses.
+  row::Problem aligned = problem;
+  aligned.variant.aligned = aligned.aligned_columns = true;
+  auto plan =
+      remembered([&] { return row::make_plan(aligned, device, count_clusters); }, aligned, device);
+  if (plan && problem != aligned) plan = row::lay_out(problem, device, *plan);
   if (!plan) return too_large();
   launch.plan = *plan;
   return from_cuda(rows.launch(launch));

@@ -51,11 +51,8 @@ class Slots {
 
  private:
   // XLA may pass a pointer into a larger array, which is aligned only to its element.
-  void check_alignment(const void* data, bool& is_aligned) {
-    if (reinterpret_cast<uintptr_t>(data) % kUnitBytes == 0) return;
-    is_aligned = false;
-    problem_.variant.ragged = true;
-    problem_.variant.vector_size = 4;
+  static void check_alignment(const void* data, bool& is_aligned) {
+    is_aligned &= reinterpret_cast<uintptr_t>(data) % kUnitBytes == 0;
   }
 
   int take_units(int count) { return ((problem_.buffer_units += count) - count) * kUnitStride; }

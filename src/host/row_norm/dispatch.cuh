@@ -15,6 +15,7 @@ Kernel dispatch(const Args& args, DType dtype, const row::Plan& plan) {
   const auto pick = []<class F>(F) { return built<row::kernels, row::kernel<Op<F>>>; };
   const bool lean = is_lean(args, plan.variant), has_eight = plan.variant.vector_size == 8;
   if (!plan.variant.aligned) return pick(Form<4, kUnaligned>{});
+  if (!plan.vector_columns) return pick(Form<4, kGeneral>{});
   if (lean && !plan.streamed() && plan.row_sets == 1 && args == args.bare(dtype)) {
     if (dtype == kF32) return pick(Form<4, kBare, kF32>{});
     if (has_eight && dtype == kBF16) return pick(Form<8, kBare, kBF16>{});

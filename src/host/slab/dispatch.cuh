@@ -22,7 +22,7 @@ Kernel kernel_for_layout(const Plan& plan) {
   // A single element is in one channel in any layout.
   if (plan.vector_size == 1) return kernel_of<Op<Variant<X, Y, 1, true>>>(plan);
   if (plan.vector_size == 4 && !plan.planar) return kernel_of<Op<Variant<X, Y, 4, false>>>(plan);
-  if (plan.vector_size != kWidest) return nullptr;
+  if (plan.vector_size != kWidest) return {};
   if (!plan.planar) return kernel_of<Op<Variant<X, Y, kWidest, false>>>(plan);
   // Mixed dtypes are rare enough to use the ragged kernel for all planes.
   if constexpr (sizeof(X) == sizeof(Y)) {
@@ -31,7 +31,7 @@ Kernel kernel_for_layout(const Plan& plan) {
   return kernel_of<Op<Variant<X, Y, kWidest, true, true>>>(plan);
 }
 
-// The dtypes must be equal, or one of them float32. Otherwise it returns null.
+// The dtypes must be equal, or one of them float32. Otherwise it returns no kernel.
 template <template <class> class Op>
 Kernel dispatch(DType x, DType y, const Plan& plan) {
   using enum DType;
@@ -42,7 +42,7 @@ Kernel dispatch(DType x, DType y, const Plan& plan) {
   if (x == kF16 && y == kF32) return kernel_for_layout<Op, float16, float>(plan);
   if (x == kF32 && y == kBF16) return kernel_for_layout<Op, float, bfloat16>(plan);
   if (x == kF32 && y == kF16) return kernel_for_layout<Op, float, float16>(plan);
-  return nullptr;
+  return {};
 }
 
 }  // namespace jax_norm::slab

@@ -40,8 +40,9 @@ std::optional<slab::Plan> fused_plan(const slab::Problem& problem, const Device&
 bool are_all_resident(Kernel kernel, const slab::Plan& plan, const Device& real) {
   const auto query = [&] {
     int blocks = 0;
-    cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, plan.threads(),
-                                                  plan.shared_bytes);
+    CUfunction function;
+    if (!kernel.find(function))
+      driver().resident_blocks(&blocks, function, plan.threads(), plan.shared_bytes);
     return blocks;
   };
   const int each = remembered(query, kernel, plan.threads(), plan.shared_bytes, real);

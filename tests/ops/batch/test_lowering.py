@@ -34,6 +34,7 @@ def test_grad_is_exactly_two_calls():
     }
     assert {op for op in operations if op.startswith("stablehlo.")} == {
         "stablehlo.custom_call",
+        "stablehlo.optimization_barrier",
         "stablehlo.reshape",
     }
 

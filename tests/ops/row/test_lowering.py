@@ -35,7 +35,11 @@ def step_of(function):
 def test_grad_is_exactly_two_calls(case):
     text = lower_for_cuda(step_of(case.function(None)), case.draw())
     assert re.findall(r"@jax_norm_(\w+)", text) == ["row_forward", "row_backward"]
-    assert set(re.findall(r"stablehlo\.(\w+)", text)) == {"custom_call", "reshape"}
+    assert set(re.findall(r"stablehlo\.(\w+)", text)) == {
+        "custom_call",
+        "optimization_barrier",
+        "reshape",
+    }
 
 
 def test_equal_gradients_are_written_once():
