@@ -136,8 +136,9 @@ def _recast(module: Any, cls: Any) -> Any:
 
 
 def _has_kernel(layer: Any, x: Any) -> bool:
-    arrays = (a for a in (x, layer.weight, layer.bias) if a is not None)
-    return x.ndim > 0 and all(jnp.issubdtype(array.dtype, jnp.floating) for array in arrays)
+    dtypes = [array.dtype for array in (x, layer.weight, layer.bias) if array is not None]
+    is_real = all(jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes)
+    return x.ndim > 0 and is_real and not layers.has_no_kernel(layer.eps, *dtypes)
 
 
 def _over_all_axes(norm: Callable[..., jax.Array], layer: Any, x: jax.Array) -> jax.Array:

@@ -73,9 +73,10 @@ class GroupNorm(_Switched, hk.GroupNorm):
 
 def _intercept(stock: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
     norm = _NORMS.get(context.orig_class) if context.method_name == "__call__" else None
-    arrays = (a for a in jax.tree.leaves((args, kwargs)) if hasattr(a, "dtype") and a.ndim)
-    is_real = norm and all(jnp.issubdtype(array.dtype, jnp.floating) for array in arrays)
-    if norm and is_real and not layers.has_no_kernel(context.module.eps):
+    leaves = jax.tree.leaves((args, kwargs)) if norm else []
+    dtypes = [leaf.dtype for leaf in leaves if hasattr(leaf, "dtype") and leaf.ndim]
+    is_real = all(jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes)
+    if norm and is_real and not layers.has_no_kernel(context.module.eps, *dtypes):
         y = norm(context.module, *args, **kwargs)
         if y is not None:
             return y
@@ -155,7 +156,9 @@ def _over_axes(
 
 def _group_norm(layer: Any, x: Any, scale: Any = None, offset: Any = None) -> jax.Array | None:
     x = jnp.asarray(x)
-    if x.ndim < 2 or layer.rank is not None or _axes(layer.axis, x) != tuple(range(1, x.ndim)):
+    # The stock code reads a negative axis in x as it is after grouping, which has one more.
+    axes = range(x.ndim)[layer.axis] if isinstance(layer.axis, slice) else layer.axis
+    if x.ndim < 2 or layer.rank is not None or sorted(axes) != [*range(1, x.ndim)]:
         return None
     channels = x.shape[layer.channel_index]
     if channels % layer.groups:

@@ -1,5 +1,7 @@
 """`accelerate` for Keras 3 on its JAX backend."""
 
+import functools
+import types
 from typing import Any, TypeVar
 
 import jax
@@ -33,6 +35,7 @@ def accelerate(model: _Model) -> _Model:
         raise TypeError(f"model must be a keras.Model or keras.Layer, got {type(model).__name__}")
     stock = type(model).stateless_call
 
+    @functools.wraps(types.MethodType(stock, model), updated=())
     def stateless_call(*args: Any, **kwargs: Any) -> Any:
         def with_masks() -> Any:
             result = stock(model, *args, **kwargs)

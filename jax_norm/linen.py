@@ -83,8 +83,8 @@ class BatchNorm(nn.BatchNorm):
         checks.implementation(self.implementation)
         if self.implementation == "cuda":
             raise ValueError(
-                "implementation='cuda' has no kernel for a scalar, complex numbers, a traced "
-                "epsilon or force_float32_reductions=False"
+                "implementation='cuda' has no kernel for a scalar, complex numbers, FP8, an "
+                "epsilon that is no static number, or force_float32_reductions=False"
             )
         if residual is not None:
             checks.same_shape("residual", checks.array("residual", residual), y.shape, "x")
@@ -153,7 +153,7 @@ def _batch_norm(
     if flax_norms.needs_stock_code(layer, x):
         return None
     frozen = nn.merge_param("use_running_average", layer.use_running_average, use_running_average)
-    axes = checks.axes("axis", layer.axis, x.ndim)
+    axes = flax_norms.canonical_axes("axis", layer.axis, x)
     shape = tuple(x.shape[axis] for axis in axes)
     mean = layer.variable("batch_stats", "mean", jnp.zeros, shape, jnp.float32)
     var = layer.variable("batch_stats", "var", jnp.ones, shape, jnp.float32)

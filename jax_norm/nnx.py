@@ -1,6 +1,7 @@
 """Drop-in layers for `flax.nnx`, and `accelerate` for models that use the stock ones."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -32,11 +33,15 @@ class BatchNorm(nnx.BatchNorm):
         frozen = self.use_running_average if use_running_average is None else use_running_average
         if frozen is None or flax_norms.needs_stock_code(self, x):
             return super().__call__(x, use_running_average, mask=mask)
-        old = self.mean[...], self.var[...]
+        axes, old = flax_norms.canonical_axes("axis", self.axis, x), (self.mean[...], self.var[...])
+        shape = tuple(x.shape[axis] for axis in axes)
+        if old[0].shape != shape and not (frozen and old[0].size == math.prod(shape)):
+            return super().__call__(x, use_running_average, mask=mask)
         x, dtype, promoted = _promote(self, x, *old, *_parameters(self))
-        mean, var, scale, bias = layers.for_batch_norm(x, *promoted)
+        shaped = (array if array is None else array.reshape(shape) for array in promoted)
+        mean, var, scale, bias = layers.for_batch_norm(x, *shaped)
         options: dict[str, Any] = {
-            "feature_axes": self.axis,
+            "feature_axes": axes,
             "epsilon": self.epsilon,
             "dtype": dtype,
         }

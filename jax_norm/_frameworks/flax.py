@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 import jax_norm
 from jax_norm._frameworks import layers
@@ -22,6 +23,12 @@ def needs_stock_code(layer: Any, x: jax.Array) -> bool:
     return not is_wide or x.ndim == 0 or layers.has_no_kernel(layer.epsilon, *dtypes)
 
 
+def canonical_axes(name: str, axes: Any, x: jax.Array) -> tuple[int, ...]:
+    """Returns the axes non-negative and sorted. Flax ignores one that is repeated."""
+    given = axes if np.iterable(axes) else [axes]
+    return tuple(sorted({axis for own in given for axis in checks.axes(name, own, x.ndim)}))
+
+
 def layer_norm(layer: Any, x: jax.Array, mask: Any, prepare: Prepare) -> jax.Array | None:
     return _over_axes(jax_norm.layer_norm, layer.reduction_axes, layer, x, mask, prepare)
 
@@ -31,7 +38,7 @@ def rms_norm(layer: Any, x: jax.Array, mask: Any, prepare: Prepare) -> jax.Array
 
 
 def instance_norm(layer: Any, x: jax.Array, mask: Any, prepare: Prepare) -> jax.Array | None:
-    features = checks.axes("feature_axes", layer.feature_axes, x.ndim)
+    features = canonical_axes("feature_axes", layer.feature_axes, x)
     if 0 in features or not _is_local(layer, x):
         return None
     if len(features) != 1:
@@ -47,7 +54,7 @@ def group_norm(
 ) -> jax.Array | None:
     given = layer.reduction_axes
     default = range(min(1, x.ndim - 1), x.ndim)
-    axes = checks.axes("reduction_axes", default if given is None else given, x.ndim)
+    axes = canonical_axes("reduction_axes", default if given is None else given, x)
     if not groups or groups < 0 or x.ndim - 1 not in axes or not _is_local(layer, x):
         return None
     x, scale, bias, dtype = prepare(x.shape[-1:])
@@ -65,7 +72,8 @@ def _over_axes(
 ) -> jax.Array | None:
     if not _is_local(layer, x):
         return None
-    features = checks.axes("feature_axes", layer.feature_axes, x.ndim)
+    features = canonical_axes("feature_axes", layer.feature_axes, x)
+    axes = canonical_axes("reduction_axes", axes, x)
     x, scale, bias, dtype = prepare(tuple(x.shape[axis] for axis in features))
     scale, bias = (layers.broadcastable(parameter, x, features) for parameter in (scale, bias))
     return norm(x, scale, bias, axis=axes, mask=mask, epsilon=layer.epsilon, dtype=dtype)

@@ -12,9 +12,15 @@ from jax_norm._ops import checks
 
 
 def has_no_kernel(epsilon: Any, *dtypes: Any) -> bool:
-    """Whether a layer must run its stock code."""
-    is_complex = any(jnp.issubdtype(d, jnp.complexfloating) for d in dtypes if d is not None)
-    return is_complex or isinstance(epsilon, jax.core.Tracer)
+    """Whether a layer must run its stock code, which takes more kinds of epsilon and dtype."""
+    inexact = [d for d in dtypes if d is not None and jnp.issubdtype(d, jnp.inexact)]
+    try:
+        checks.number("epsilon", epsilon)
+        for dtype in inexact:
+            checks.float_dtype("dtype", dtype)
+    except (TypeError, ValueError):
+        return True
+    return False
 
 
 def result_dtype(*arrays: Any) -> Any:

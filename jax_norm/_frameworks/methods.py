@@ -3,6 +3,7 @@
 import functools
 import inspect
 import numbers
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -43,7 +44,38 @@ def _subclass(base: Any, framework: str, call: Caller) -> Any:
             members[name] = _always(base, name, mode, call)
         elif not name.startswith("_") and _is_users_method(member):
             members[name] = _while_tracing(base, name, mode._replace(is_quiet=True), call)
-    return type(base)(base.__name__, (base,), members | {"_unaccelerated": base})
+    return _quiet_subclass(base, members | {"_unaccelerated": base})
+
+
+def _quiet_subclass(base: Any, members: dict[str, Any]) -> Any:
+    """Returns a subclass for which only the framework's own `__init_subclass__` has run.
+
+    A user's hook may demand keywords, or enter the class into a registry in its base's place.
+    """
+    hooks = [c for c in base.__mro__ if "__init_subclass__" in vars(c) and _is_stock(c)]
+    if not hooks:
+        return type(base)(base.__name__, (_without_hooks(base), base), members)
+    # The framework's hook calls the next class's, so a second stop lies right after it.
+    later = base.__mro__[base.__mro__.index(hooks[-1]) + 1 :]
+    stop = types.new_class("WithoutLaterHooks", (_without_hooks(object), *later))
+    subclass = type(base)(base.__name__, (_without_hooks(base), base, stop), members)
+    options = {"pytree": base._pytree__is_pytree} if hasattr(base, "_pytree__is_pytree") else {}
+    vars(hooks[-1])["__init_subclass__"].__func__(subclass, **options)
+    return subclass
+
+
+def _without_hooks(like: Any) -> type:
+    """Returns a new mixin, which keeps the `__init_subclass__` of later bases from running.
+
+    It adds `__dict__` to the same class as `like` does, so that an instance can change its class.
+    """
+    while like.__dictoffset__:
+        like = like.__base__
+    return type("WithoutHooks", (like,), {"__init_subclass__": lambda cls, **_: None})
+
+
+def _is_stock(definition: Any) -> bool:
+    return str(getattr(definition, "__module__", "")).startswith(("flax.", "equinox."))
 
 
 def _is_users_method(member: Any) -> bool:
@@ -52,9 +84,8 @@ def _is_users_method(member: Any) -> bool:
     if not is_method or isinstance(member, staticmethod | type):
         return False
     function = inspect.unwrap(member)
-    is_stock = str(getattr(function, "__module__", "")).startswith(("flax.", "equinox."))
     is_lazy = inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function)
-    return not (is_stock or is_lazy)
+    return not (_is_stock(function) or is_lazy)
 
 
 def _stock_method(base: Any, name: str) -> Callable[..., Any]:
@@ -63,6 +94,8 @@ def _stock_method(base: Any, name: str) -> Callable[..., Any]:
 
 
 def _always(base: Any, name: str, mode: Mode, call: Caller) -> Any:
+    # Containers such as `nnx.Sequential`, and `jit`, read the signature.
+    @functools.wraps(getattr(base, name), assigned=("__name__", "__doc__"), updated=())
     def __call__(*args: Any, **kwargs: Any) -> Any:
         return call(_stock_method(base, name), args, kwargs, mode)
 

@@ -10,6 +10,7 @@ model that `jax.jit` closes over or that threads share, and lose writes to plain
 import collections
 import contextlib
 import copy
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -26,38 +27,51 @@ _DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 _VALUE = object()  # The key of a variable's value, beside its metadata.
 
 
+@dataclasses.dataclass(eq=False)
+class _Gap:
+    """Stands for a leaf that the call has made, until the rewritten function has computed it."""
+
+    is_reference: bool
+
+
 def call_rewritten(function: Callable[..., Any], args: Any, kwargs: Any, mode: api.Mode) -> Any:
     """Calls the rewritten function, and carries out every write to the arguments."""
     originals: _Pairs = {}
-    changed: list[Any] = []
-    outcome: list[Any] = []
-    made: list[Any] = []  # The arrays and references in `outcome` that belong to the trace.
+    changed: list[Any] = []  # The originals of the copies that the call has changed.
+    outcome: list[Any] = []  # The result and their new contents, with a `_Gap` for each leaf.
+    gaps: list[_Gap] = []
 
-    def note(leaf: Any) -> Any:
-        if isinstance(leaf, jax.Array | jax.Ref):
-            made.append(leaf)
-        return leaf
-
-    def run_on_copies() -> list[jax.Array]:
+    def run_on_copies() -> list[Any]:
+        """Returns the leaves. Nothing else that belongs to the trace outlives this function."""
         copies: _Pairs = {}
         copied_args, copied_kwargs = _copy((args, kwargs), copies)
-        originals.update({id(new): (new, old) for old, new in copies.values()})
-        before = [(new, _contents(new)) for old, new in copies.values() if new is not old]
+        before = [(old, new, _contents(new)) for old, new in copies.values() if new is not old]
         result = function(*copied_args, **copied_kwargs)
-        changed.extend(node for node, contents in before if _differ(contents, _contents(node)))
-        outcome.extend([result, *map(_contents, changed)])
-        _copy(outcome, dict(originals), note)
-        return [leaf[...] if isinstance(leaf, jax.Ref) else leaf for leaf in made]
+        written = [(old, new) for old, new, was in before if _differ(was, _contents(new))]
+        leaves: list[Any] = []
 
-    arrays = api.run(run_on_copies, mode)
-    for leaf, array in zip(made, arrays, strict=True):
-        # A reference cannot leave the trace that made it, but its value can.
-        originals[id(leaf)] = leaf, jax.new_ref(array) if isinstance(leaf, jax.Ref) else array
+        def take_out(leaf: Any) -> Any:
+            if leaf is None or isinstance(leaf, str | int | float):
+                return leaf
+            gaps.append(_Gap(isinstance(leaf, jax.Ref)))
+            # A reference cannot leave the trace that made it, but its value can.
+            leaves.append(leaf[...] if isinstance(leaf, jax.Ref) else leaf)
+            return gaps[-1]
+
+        gaps.clear()
+        originals.update({id(old): (old, old) for old, _ in copies.values()})
+        changed[:] = (old for old, _ in written)
+        back = {id(new): (new, old) for old, new in copies.values()}
+        outcome[:] = _copy([result, *(_contents(new) for _, new in written)], back, take_out)
+        return leaves
+
+    leaves = api.run(run_on_copies, mode)
+    for gap, leaf in zip(gaps, leaves, strict=True):
+        originals[id(gap)] = gap, jax.new_ref(leaf) if gap.is_reference else leaf
     result, *new_contents = _copy(outcome, originals)
     # `explain` changes no state, so there a model from outside its trace just stays as it is.
     is_explaining = api.EXPLAINING in marker.marking_for.value
-    for node, contents in zip(changed, new_contents, strict=True):
-        _, original = originals[id(node)]
+    for original, contents in zip(changed, new_contents, strict=True):
         with contextlib.suppress(*[errors.TraceContextError] * is_explaining):
             if isinstance(original, nnx.Pytree):
                 _check_writable(original)

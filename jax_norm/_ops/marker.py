@@ -19,7 +19,8 @@ from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
 from jax_norm._ops import path
-from jax_norm._primitive import upcoming
+from jax_norm._ops.sync import Sync
+from jax_norm._primitive import debugging, taylor, upcoming
 from jax_norm._primitive.kernel import Arrays, Names
 from jax_norm._primitive.primitive import drop_unused, jvp_of_moving
 from jax_norm._primitive.warning import warn_on_cuda
@@ -31,6 +32,7 @@ marking_for = jax.make_user_context(default_value=frozenset())
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _ops: dict[Callable[..., Any], "Op"] = {}
+_as_region: list[Callable[..., Any]] = []  # See `generates_masked_norms`.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -102,7 +104,7 @@ def marked(**traits: Any) -> Callable[[_Function], _Function]:
 
         @functools.wraps(function)
         def public(*args: Any, **kwargs: Any) -> Any:
-            if not marking_for.value:
+            if not marking_for.value and not _waits_for_vmap(function, args, kwargs):
                 return function(*args, **kwargs)
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
@@ -112,6 +114,22 @@ def marked(**traits: Any) -> Callable[[_Function], _Function]:
         return cast(_Function, public)
 
     return decorate
+
+
+def _waits_for_vmap(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
+    """Returns whether a call runs on kernels, and shares its statistics over an axis of vmap.
+
+    It then leaves a marker even outside `fuse`. Otherwise JAX could trace the collectives in its
+    derivative rule after that vmap has returned, when the axis has no name any more.
+    """
+    if kwargs.get("axis_name") is None or debugging.is_under_float_checks():
+        return False
+    sync = Sync.create(kwargs["axis_name"], None)
+    if not sync or not sync.mapped_axes or kwargs.get("mask") is not None:
+        return False
+    with path.recording(weighs=True) as choices:
+        jax.eval_shape(lambda: function(*args, **kwargs))
+    return choices[0].reason is None
 
 
 def op_of(public: Callable[..., Any]) -> Op:
@@ -163,7 +181,30 @@ def _call_transposed(norm: Norm, arrays: Arrays) -> Any:
     return tree.unflatten([jnp.moveaxis(y.squeeze(0) if extra else y, target, axis), *rest])
 
 
+def generates_masked_norms(function: _Function) -> _Function:
+    """Registers the rewriter's function for a masked norm that no `fuse` has reached.
+
+    Given the marker and its operands' types, it returns a region's marker and the places of that's
+    operands among the norm's, or None.
+    """
+    _as_region.append(function)
+    return function
+
+
 def expand(*arrays: jax.Array, norm: Norm) -> list[jax.Array]:
+    """Makes the call that a marker records, and returns its used results."""
+    if "mask" not in norm.operands or norm.obstacle:
+        return _run(*arrays, norm=norm)
+    (as_region,) = _as_region
+    if found := as_region(norm, [*map(jax.typeof, arrays)]):
+        region, places = found
+        return _run(*(arrays[place] for place in places), norm=region)
+    if norm.option("implementation") == "cuda":
+        raise ValueError("implementation='cuda' has no kernel for this norm with a mask")
+    return _run(*arrays, norm=norm)
+
+
+def _run(*arrays: jax.Array, norm: Norm) -> list[jax.Array]:
     with path.recording(weighs=False):  # The rewriter has decided.
         leaves = jax.tree.leaves(norm.call(dict(zip(norm.operands, arrays, strict=True))))
     first, *rest = (leaves[index] for index in norm.results)
@@ -181,7 +222,7 @@ def _expand_what_is_used(*arrays: jax.Array, norm: Norm) -> list[jax.Array]:
 
 
 def _foresee(norm: Norm, types: tuple[Any, ...]) -> None:
-    if norm.op.is_generated:
+    if norm.op.is_generated and not norm.option("axis_name"):  # Later, that axis is unbound.
         upcoming.note(_note_kernels, norm, tuple((t.shape, t.dtype) for t in types))
 
 
@@ -191,11 +232,24 @@ def _note_kernels(_: Any, norm: Norm, types: tuple[Any, ...]) -> None:
 
 
 def _result_types(*types: Any, norm: Norm) -> Any:
-    return jax.make_jaxpr(functools.partial(expand, norm=norm))(*types).out_avals
+    return jax.make_jaxpr(functools.partial(_run, norm=norm))(*types).out_avals
 
 
 def _jvp(arrays: Sequence[jax.Array], tangents: Sequence[Any], *, norm: Norm) -> Any:
     return jvp_of_moving(functools.partial(expand, norm=norm), arrays, tangents)
+
+
+def _transpose(cotangents: Sequence[Any], *arrays: Any, norm: Norm) -> list[Any]:
+    """The norm is linear in the undefined operands, so its gradient is the same at any point."""
+    linear = {
+        i: ad.zeros_like_aval(a.aval) for i, a in enumerate(arrays) if ad.is_undefined_primal(a)
+    }
+
+    def run(moved: dict[int, jax.Array]) -> list[jax.Array]:
+        return expand(*(moved.get(i, array) for i, array in enumerate(arrays)), norm=norm)
+
+    (gradients,) = jax.vjp(run, linear)[1]([*map(ad.instantiate_zeros, cotangents)])
+    return [gradients.get(i) for i in range(len(arrays))]
 
 
 def _batch(axis: Any, arrays: Sequence[jax.Array], dims: Sequence[Any], *, norm: Norm) -> Any:
@@ -211,11 +265,19 @@ def _batch(axis: Any, arrays: Sequence[jax.Array], dims: Sequence[Any], *, norm:
     return primitive.bind(*arrays, norm=norm), [0 if mapped else None] * len(norm.results)
 
 
-primitive = jax.extend.core.Primitive("jax_norm")
+class _Marker(jax.extend.core.Primitive):
+    def bind(self, *args: Any, **params: Any) -> Any:
+        debugging.warn_if_hidden_from_checkify()
+        return super().bind(*args, **params)
+
+
+primitive = _Marker("jax_norm")
 primitive.multiple_results = True
 primitive.def_impl(expand)
 primitive.def_abstract_eval(_result_types)
 ad.primitive_jvps[primitive] = _jvp
+ad.primitive_transposes[primitive] = _transpose
+taylor.define_as(primitive, expand)
 batching.fancy_primitive_batchers[primitive] = _batch
 pe.dce_rules[primitive] = functools.partial(drop_unused, "norm", _foresee)
 mlir.register_lowering(primitive, mlir.lower_fun(_expand_what_is_used, multiple_results=True))

@@ -17,6 +17,7 @@ import numpy as np
 from jax_norm._ops import cost, marker
 from jax_norm._primitive import debugging
 from jax_norm._rewrite import report
+from jax_norm._rewrite.graph import all_eqns
 from jax_norm._rewrite.report import Report
 from jax_norm._rewrite.rewrite import DIFFERENTIATED, rewrite
 from jax_norm._rewrite.tracing import trace
@@ -49,11 +50,13 @@ def fuse(fn: Callable[P, R]) -> Callable[P, R]:
     `fn` must be pure, as for `jax.jit`, and is traced at each call: put `jit` and `grad` around
     the result. Arguments of any kind pass through, and so do results that are not arrays.
     """
-    _check_callable(fn)
+    if not inspect.isfunction(fn):
+        return Accelerated(fn, _FUSE)
 
+    # Frameworks wrap only those methods of a module that are plain functions.
     @functools.wraps(fn, updated=())
     def fused(*args: P.args, **kwargs: P.kwargs) -> R:
-        return run(lambda: fn(*args, **kwargs), Mode("fuse", recognises=False, needs_a_norm=False))
+        return run(lambda: fn(*args, **kwargs), _FUSE)
 
     return fused
 
@@ -106,10 +109,13 @@ class Mode(NamedTuple):
 
 
 ACCELERATE = Mode("accelerate")
+_FUSE = Mode("fuse", recognises=False, needs_a_norm=False)
 
 
 def run(function: Callable[[], R], mode: Mode) -> R:
     """Calls the rewritten function."""
+    if debugging.is_under_float_checks():  # Those check each of the function's own operations.
+        return function()
     key = mode.switch and mode.name  # Switched layers change what an inner jit traces.
     with mode.switch() if mode.switch else contextlib.nullcontext():
         # A trace would hide from these flags what they are meant to show.
@@ -117,11 +123,17 @@ def run(function: Callable[[], R], mode: Mode) -> R:
             with marker.marking(key):
                 return function()
         traced = trace(function, key)
+    if traced.rebuild is None:
+        _warn(
+            f"jax_norm.{mode.name} calls this function as it is written, because it returns arrays "
+            "inside a closure, a generator or another object that cannot be copied."
+        )
+        return function()
     rewritten = rewrite(
         traced.jaxpr, mode.recognises, max(map(cost.count_mapped, traced.consts), default=1)
     )
     if not mode.is_quiet and EXPLAINING not in marker.marking_for.value:
-        norms = [eqn for eqn, _ in report.norms_in(rewritten.jaxpr)]
+        norms = [*filter(report.is_norm, all_eqns(rewritten.jaxpr))]
         is_late = any(eqn.primitive is not marker.primitive for eqn in norms)
         if is_late or any(miss.reason == DIFFERENTIATED for miss in rewritten.misses):
             _warn(
@@ -155,7 +167,12 @@ class Accelerated:
         return self._fn, self._mode
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        """As a class's attribute, it becomes a method only if its function would."""
+        bind = getattr(type(self._fn), "__get__", None)
+        bound = bind(self._fn, instance, owner) if bind else self._fn
+        if inspect.ismethod(bound) and bound.__func__ is self._fn:
+            return types.MethodType(self, bound.__self__)
+        return self if bound is self._fn else Accelerated(bound, self._mode)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Accelerated) and self._key() == other._key()

@@ -71,7 +71,7 @@ def with_generated_forms(norm: _Function) -> _Function:
             kwargs["mask"] = checks.array("mask", kwargs["mask"]).astype(bool)
         if not callable(function):
             is_masked = kwargs.get("mask") is not None and kwargs.get("implementation") != "xla"
-            return (_fused if is_masked else operator.call)(lambda: norm(*args, **kwargs))
+            return (_fused if is_masked else operator.call)(lambda: _call(norm, args, kwargs))
         x = checks.float_array("x", args[0] if args else kwargs.get("x"))
         dtype = kwargs.get("dtype")
         dtype = x.dtype if dtype is None else checks.float_dtype("dtype", dtype)
@@ -82,7 +82,7 @@ def with_generated_forms(norm: _Function) -> _Function:
             return function(y).astype(dtype)
 
         def run() -> Any:
-            result = norm(*args, **kwargs | {"activation": None, "dtype": wide})
+            result = _call(norm, args, kwargs | {"activation": None, "dtype": wide})
             if isinstance(result, tuple):
                 return (jax.tree.map(activate, result[0]), *result[1:])
             return activate(result)
@@ -91,6 +91,14 @@ def with_generated_forms(norm: _Function) -> _Function:
 
     public.__module__ = "jax_norm"  # Pickle finds a function by this.
     return cast(_Function, public)
+
+
+def _call(norm: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Calls the norm. A masked one that demands its kernel gets that only through its marker."""
+    if kwargs.get("mask") is None or kwargs.get("implementation") != "cuda":
+        return norm(*args, **kwargs)
+    with marker.marking():
+        return norm(*args, **kwargs)
 
 
 def _fused(run: Callable[[], Any]) -> Any:

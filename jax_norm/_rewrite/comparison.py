@@ -71,7 +71,9 @@ def compare(fn: Callable[..., Any], *args: Any, grad: bool = False, **kwargs: An
         raise TypeError(f"grad must be True or False, got {grad!r}")
     if any(isinstance(a, jax.ShapeDtypeStruct | jax.core.Tracer) for a in jax.tree.leaves(args)):
         raise TypeError("args must be real arrays, because compare runs fn")
-    fn, mode = fn._parts() if isinstance(fn, api.Accelerated) else (fn, api.ACCELERATE)
+    mode = api.ACCELERATE
+    if isinstance(fn, api.Accelerated) and fn._parts()[1].recognises:
+        fn, mode = fn._parts()
     stock, arrays = api.with_arrays_apart(fn, args, kwargs, _is_array)
     arrays = jax.device_put(arrays)
     if grad and not any(map(_is_float, arrays.values())):

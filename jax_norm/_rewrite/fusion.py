@@ -5,6 +5,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 from jax.extend.core import JaxprEqn
 
 from jax_norm._codegen import compiler
@@ -39,6 +40,23 @@ def fuse_markers(
             if eqn.primitive is marker.primitive and eqn in graph:
                 fuse(graph, eqn)
     return graph.annotated()
+
+
+@marker.generates_masked_norms
+def _as_region(norm: marker.Norm, types: Sequence[Any]) -> tuple[marker.Norm, list[int]] | None:
+    """Returns a masked norm alone as a region, and the places of that's operands among the norm's.
+
+    This is for markers that `fuse_markers` cannot reach: those inside a `custom_vjp`, those that
+    are differentiated or run at once, and those of which only the moments are used.
+    """
+    whole = dataclasses.replace(norm, results=tuple(sorted({0, *norm.results})))
+    jaxpr = jax.make_jaxpr(functools.partial(marker.primitive.bind, norm=whole))(*types).jaxpr
+    (eqn,) = fuse_markers(jaxpr.eqns, jaxpr.outvars, keeps_names=False, mapped=1)
+    region = eqn.params["norm"]
+    if not region.op.is_generated:
+        return None
+    results = tuple(eqn.outvars.index(jaxpr.outvars[whole.results.index(n)]) for n in norm.results)
+    return dataclasses.replace(region, results=results), [*map(jaxpr.invars.index, eqn.invars)]
 
 
 def _fuse(graph: Graph, eqn: JaxprEqn, mapped: int) -> None:

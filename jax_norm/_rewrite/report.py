@@ -92,7 +92,7 @@ def choices_of_partitioner(rewritten: Rewritten, consts: Any, args: Any) -> list
 def of(rewritten: Rewritten, choices: list[Choice] | None) -> Report:
     rows = [
         _placed(fields, eqn)
-        for eqn, is_hidden in norms_in(rewritten.jaxpr)
+        for eqn, is_hidden in _norms_in(rewritten.jaxpr)
         for fields in _rows_of(eqn, is_hidden, choices)
     ]
     for eqn, reason, name in rewritten.misses:
@@ -103,18 +103,21 @@ def of(rewritten: Rewritten, choices: list[Choice] | None) -> Report:
     return Report(tuple(rows))
 
 
-def norms_in(jaxpr: Any, is_hidden: bool = False) -> Iterator[tuple[JaxprEqn, bool]]:
-    """Markers, and the forward kernels of norms that were differentiated before the rewrite.
+def is_norm(eqn: JaxprEqn) -> bool:
+    """Whether it is a marker, or the forward kernel of a norm that was differentiated before."""
+    kernel = primitive.kernel_of(eqn)
+    is_forward = kernel and kernel.writes_output and not eqn.params["call"].linear
+    return eqn.primitive is marker.primitive or bool(is_forward)
 
-    Each comes with whether it is inside a function with derivative rules of its own.
-    """
+
+def _norms_in(jaxpr: Any, is_hidden: bool = False) -> Iterator[tuple[JaxprEqn, bool]]:
+    """Yields each call of a norm, and whether it is inside a function with its own derivative."""
     for eqn in jaxpr.eqns:
-        kernel = primitive.kernel_of(eqn)
-        is_forward = kernel and kernel.writes_output and not eqn.params["call"].linear
-        if eqn.primitive is marker.primitive or is_forward:
+        if is_norm(eqn):
             yield eqn, is_hidden
         for inner in inner_jaxprs(eqn):
-            yield from norms_in(inner, is_hidden or name_of(eqn) in CUSTOM_RULES)
+            if any(map(is_norm, all_eqns(inner))):
+                yield from _norms_in(inner, is_hidden or name_of(eqn) in CUSTOM_RULES)
 
 
 def _rows_of(eqn: JaxprEqn, is_hidden: bool, choices: list[Choice] | None) -> list[_Fields]:

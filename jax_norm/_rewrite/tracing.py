@@ -1,6 +1,7 @@
 """Traces a function with markers, whatever else it takes and returns besides arrays."""
 
 import collections
+import contextlib
 import copy
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -10,54 +11,66 @@ import jax.numpy as jnp
 from jax.interpreters import partial_eval as pe
 
 from jax_norm._ops import marker
+from jax_norm._rewrite import opaque
 
-_Rebuild = Callable[[Iterator[jax.Array]], Any]
+# Given the arrays and the other leaves, each in order, it returns a tree.
+_RebuildTree = Callable[[Iterator[jax.Array], Iterator[Any]], Any]
 
 
 class Trace(NamedTuple):
-    """`jaxpr` computes the arrays of the result, and `rebuild` puts them among the rest of it."""
+    """`jaxpr` computes the arrays of the result, and `rebuild` puts them among the rest of it.
+
+    `rebuild` is None if the result has arrays that cannot be replaced.
+    """
 
     jaxpr: Any
     consts: list[Any]
-    rebuild: _Rebuild
+    rebuild: Callable[[list[jax.Array]], Any] | None
 
     def run(self, jaxpr: Any) -> Any:
         """The function's result, as a rewritten jaxpr computes it."""
+        assert self.rebuild is not None
         arrays = jax.core.eval_jaxpr(jaxpr, self.consts)
-        return self.rebuild(map(_as_array, arrays, (var.aval for var in jaxpr.outvars)))
+        return self.rebuild([*map(_as_array, arrays, (var.aval for var in jaxpr.outvars))])
 
 
 def trace(function: Callable[..., Any], framework: str | None, *args: Any) -> Trace:
     """Dead code is removed, so that it does not count as a second use of a value."""
-    rebuilds = []
+    rebuild = None
 
     def arrays_of(*args: Any) -> list[jax.Array]:
+        nonlocal rebuild
         arrays: list[jax.Array] = []
-        rebuilds.append(_take_apart(function(*args), arrays))
+        others: list[Any] = []
+        tree, count = _take_apart(function(*args), arrays, others), len(arrays)
+        with contextlib.suppress(opaque.Uncopyable):
+            fill = opaque.take_apart(others, arrays)
+            rebuild = lambda new: tree(iter(new), iter(fill(iter(new[count:]))))  # noqa: E731
         return arrays
 
     with marker.marking(framework):
         closed = jax.make_jaxpr(arrays_of)(*args)
     jaxpr, _ = pe.dce_jaxpr(closed.jaxpr, True, instantiate=True)
-    return Trace(jaxpr, closed.consts, *rebuilds)
+    return Trace(jaxpr, closed.consts, rebuild)
 
 
-def _take_apart(node: Any, arrays: list[jax.Array]) -> _Rebuild:
-    """Appends a tree's arrays to the list. Unlike `jax.tree.flatten`, it keeps a dict's order."""
+def _take_apart(node: Any, arrays: list[jax.Array], others: list[Any]) -> _RebuildTree:
+    """Appends a tree's leaves to the lists. Unlike `jax.tree.flatten`, it keeps a dict's order."""
     if isinstance(node, jax.Array):
         arrays.append(node)
-        return next
+        return lambda arrays, others: next(arrays)
     if type(node) in (dict, collections.defaultdict):
-        items = {key: _take_apart(value, arrays) for key, value in node.items()}
+        items = {key: _take_apart(value, arrays, others) for key, value in node.items()}
         empty = copy.copy(node)
         empty.clear()
-        return lambda rest: empty | {key: rebuild(rest) for key, rebuild in items.items()}
+        return lambda *leaves: empty | {key: rebuild(*leaves) for key, rebuild in items.items()}
     if jax.tree_util.all_leaves([node]):
-        return lambda rest: node
+        others.append(node)
+        return lambda arrays, others: next(others)
     tree: Any
     children, tree = jax.tree.flatten(node, is_leaf=lambda child: child is not node)
-    parts = [_take_apart(child, arrays) for child in children]
-    return lambda rest: tree.unflatten([rebuild(rest) for rebuild in parts])
+    parts = [_take_apart(child, arrays, others) for child in children]
+    return lambda *leaves: tree.unflatten([rebuild(*leaves) for rebuild in parts])
 
 
 def _as_array(result: Any, aval: Any) -> jax.Array:

@@ -45,6 +45,8 @@ OPTIONS = [
 STOCK_CODE = [
     ("BatchNorm", BATCH | NEITHER, TRAIN | dict(scale=X, offset=2.0)),
     ("GroupNorm", dict(groups=2, axis=(2, 3)), {}),
+    ("GroupNorm", dict(groups=2, axis=(-3, -2, -1)), {}),
+    ("GroupNorm", dict(groups=2, axis=(1, -2, 3)), {}),
 ]
 
 
@@ -105,6 +107,11 @@ def test_an_input_with_no_axis_to_normalize(name, options, call, x):
         compare(name, options, call, jnp.asarray(x))
 
 
+@pytest.mark.filterwarnings("ignore:.*found no norm layer")
+def test_an_epsilon_for_each_channel():
+    compare("LayerNorm", BOTH | dict(axis=-1, eps=np.linspace(0.1, 1, 8, dtype=f32)), {})
+
+
 @pytest.mark.parametrize(("name", "options", "call"), NORMS)
 def test_bfloat16(name, options, call):
     compare(name, options, call, X.astype(bf16))
@@ -123,7 +130,7 @@ def test_mixed_precision_policies_apply():
         variables = model.init(None, X)
         (row,) = jax_norm.explain(jax_norm.haiku.accelerate(model.apply), *variables, X).rows
         y, _ = jax_norm.haiku.accelerate(model).apply(*variables, X)
-        assert row.fused == ("cast", "cast") and y.dtype == f16
+        assert row.fused == ("cast",) and y.dtype == f16
         np.testing.assert_allclose(y, model.apply(*variables, X)[0], atol=0.05)
     finally:
         hk.mixed_precision.clear_policy(hk.LayerNorm)

@@ -1,5 +1,7 @@
 """In NNX and Equinox, `accelerate` finds hand-written norms, through any of the model's methods."""
 
+import functools
+import inspect
 import warnings
 
 import equinox as eqx
@@ -122,3 +124,71 @@ def test_explain_changes_no_state(nnx, is_accelerated, way):
     else:
         assert [row.fused[0] for row in jax_norm.explain(*call, X).rows] == ["relu"]
     assert all(a is b for a, b in zip(before, jax.tree.leaves(nnx.state(model)), strict=True))
+
+
+def test_a_container_sees_that_a_block_takes_rngs(nnx):
+    class Noisy(Methods, nnx.Module):
+        def __call__(self, x, *, rngs=None):
+            return self.encode(x) + (
+                0 if rngs is None else jax.random.normal(rngs.noise(), x.shape)
+            )
+
+    ours, stock = pytest.importorskip("jax_norm.nnx").accelerate(Noisy()), Noisy()
+    results = [nnx.Sequential(block)(X, rngs=nnx.Rngs(0)) for block in (ours, stock)]
+    assert_close(*results)
+    assert not np.allclose(results[0], stock(X))
+
+
+def test_jit_sees_the_names_of_arguments(framework):
+    base, accelerate = framework
+
+    class Model(Methods, base):
+        def __call__(self, x, negate=False):
+            return -self.encode(x) if negate else self.encode(x)
+
+    call = type(model := accelerate(Model())).__call__
+    run = jax.jit(functools.partial(call, model), static_argnames="negate")
+    assert_close(run(X, True), Model()(X, True))
+    assert inspect.signature(model) == inspect.signature(Model())
+
+
+def test_a_users_init_subclass_does_not_run_again(framework):
+    base, accelerate = framework
+    registry = {}
+
+    class Registered(base):
+        def __init_subclass__(cls, *, key, **options):
+            super().__init_subclass__(**options)
+            registry[key] = registry[cls.__name__] = cls
+
+    class Model(Methods, Registered, key="model"):
+        pass
+
+    model = accelerate(Model())
+    assert registry == {"model": Model, "Model": Model} and isinstance(model, Model)
+    assert_close(jax.jit(lambda model, x: model(x))(model, X), Model()(X))
+    assert custom_calls(jax.grad(model.loss), X)
+
+
+def test_a_model_that_is_no_pytree_stays_so(nnx):
+    if "pytree" not in inspect.signature(nnx.Module.__init_subclass__).parameters:
+        pytest.skip("this Flax has no such models")
+
+    class Model(Methods, nnx.Module, pytree=False):
+        pass
+
+    model = pytest.importorskip("jax_norm.nnx").accelerate(Model())
+    assert jax.tree.leaves(model) == [model]
+
+
+def test_no_tracer_leaks(nnx):
+    def build(rngs):
+        return nnx.Sequential(nnx.BatchNorm(8, rngs=rngs), nnx.relu, nnx.Dropout(0.5, rngs=rngs))
+
+    ours, stock = (
+        pytest.importorskip("jax_norm.nnx").accelerate(build(nnx.Rngs(0))),
+        build(nnx.Rngs(0)),
+    )
+    with jax.checking_leaks():
+        assert_close(ours(X), stock(X))
+        assert_close(*(jax.jit(lambda m, x: nnx.clone(m)(x))(m, X) for m in (ours, stock)))

@@ -69,6 +69,23 @@ def test_pmap(name, options):
     compare(name, options | dict(axis_name="i"), run=pmap_step)
 
 
+@falls_back
+@norms
+def test_fp8_input(name, options):
+    compare(name, options | dict(dtype=jnp.float32), X.astype(jnp.float8_e4m3fn))
+
+
+def test_batch_norm_with_flat_statistics_for_two_axes():
+    ours, stock = (
+        module.BatchNorm(12, axis=(1, 2), use_running_average=True, rngs=nnx.Rngs(0))
+        for module in (jax_norm.nnx, nnx)
+    )
+    for layer in (ours, stock):
+        nnx.update(layer, jax.tree.map(lambda a: a + jnp.arange(12) / 7, nnx.state(layer)))
+    assert_same(ours(X), expected := stock(X))
+    assert_same(jax_norm.nnx.accelerate(stock)(X), expected)
+
+
 @pytest.mark.gpu
 @norms
 def test_on_the_gpu(name, options):

@@ -1,5 +1,6 @@
 """The layers and options on which linen and NNX are both tested."""
 
+import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from oracles.batch import bf16
@@ -15,6 +16,7 @@ COMMON = {
     "bf16-out": (X, dict(dtype=bf16), {}),
     "no-scale": (X, dict(use_scale=False), {}),
     "mask": (X, {}, dict(mask=MASK)),
+    "epsilon-per-channel": (X, dict(epsilon=np.linspace(0.1, 1, 8, dtype=np.float32)), {}),
     "complex": (X + 1j * X[::-1], {}, {}),
 }
 OWN = [
@@ -24,6 +26,7 @@ OWN = [
     ("LayerNorm", dict(reduction_axes=1, feature_axes=0, use_bias=False, epsilon=0.1)),
     ("LayerNorm", dict(use_scale=False, use_bias=False)),
     ("RMSNorm", dict(reduction_axes=(2, 3))),
+    ("RMSNorm", dict(reduction_axes=(3, 2, -1), feature_axes=(3, -1))),
     ("GroupNorm", dict(num_groups=None, group_size=2)),
     ("InstanceNorm", dict(use_bias=False)),
 ]

@@ -242,8 +242,10 @@ def test_grad_after_the_vmap_has_returned(implementation, inner):
     check_conditional(jax.grad(lambda inputs: losses(inputs).sum()))
 
 
-def test_grad_after_nested_vmaps_have_returned(implementation):
-    losses = jax.jit(vmap(jax.vmap(conditional_loss(implementation))))
+@pytest.mark.parametrize("inner", [lambda f: f, jax.jit, jax.checkpoint], ids=["", "jit", "remat"])
+@pytest.mark.parametrize("between", [lambda f: f, jax.jit], ids=["", "jit"])
+def test_grad_after_nested_vmaps_have_returned(implementation, between, inner):
+    losses = jax.jit(vmap(between(jax.vmap(inner(conditional_loss(implementation))))))
     check_conditional(
         jax.grad(lambda inputs: losses(jax.tree.map(lambda a: a[:, None], inputs)).sum())
     )
