@@ -37,7 +37,8 @@ def pytest_addoption(parser):
 def pytest_sessionstart(session):
     gc.set_threshold(100_000, 50, 1000)  # JAX's caches grow large, and each collection walks them.
     flags = "" if session.config.getoption("--require-gpu") else QUICK_COMPILING
-    with mock.patch.dict(os.environ, XLA_FLAGS=f"{flags} {os.environ.get('XLA_FLAGS', '')}"):
+    flags = f"{flags} {os.environ.get('XLA_FLAGS', '')}".strip()  # XLA takes " " for a file's name.
+    with mock.patch.dict(os.environ, XLA_FLAGS=flags):
         jax.jit(lambda: 0)()
 
 

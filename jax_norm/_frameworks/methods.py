@@ -20,7 +20,7 @@ _DATA = (jax.Array, np.ndarray, np.generic, numbers.Number, str, bytes)
 
 
 class _OpaqueResult(Exception):
-    """A method returned an object that may hide traced arrays."""
+    """A method returned an object that may hide a copy of a part of the model."""
 
 
 def with_accelerated_methods(model: Any, framework: str, call: Caller) -> Any:
