@@ -229,6 +229,11 @@ def test_factors_stay_where_they_are(kind, name):
     assert values == 1
 
 
+@pytest.mark.parametrize("kind", ["batch", "instance", "layer"])
+def test_a_product_with_a_large_mean_is_rounded_once(kind):
+    check(lambda x, s: by_hand(kind, x * s), X + 3e3, S, tolerance=3e-3, gradients=False)
+
+
 def test_a_constant_stays_inside_the_squares():
     def function(x):
         centered = x - x.mean(-1, keepdims=True)

@@ -46,10 +46,10 @@ def size_of_x(call):
 
 
 def moved_bytes(text):
-    """The size of each array that a collective gives."""
+    """The size of each array that a collective gives. An asynchronous one lists its operands too."""
     kinds = r"(?:all-\w+(?:-all)?|collective-permute|reduce-scatter)"
     return [
         math.prod(map(int, filter(None, sizes.split(",")))) * int(bits or 8) // 8
-        for types in re.findall(rf"= (.*?) {kinds}(?:-start)?\(", text)
+        for types in re.findall(rf"= (?:\(\(.*?\), )?(.*?) {kinds}(?:-start)?\(", text)
         for bits, sizes in re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", types)
     ]

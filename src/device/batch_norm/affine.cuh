@@ -5,6 +5,7 @@
 
 #include "device/batch_norm/args.h"
 #include "device/parts/elementwise.cuh"
+#include "device/parts/reduce.cuh"
 #include "device/parts/vector.cuh"
 
 namespace jax_norm::batch_norm {
@@ -62,13 +63,25 @@ class Affine {
   using Values = float[Variant::kVectorSize];
 
  public:
+  // Returns whether the block must split its gains.
   template <int kTable = 0, class Channels>
-  __device__ void receive(const Common& args, const Channel& owned, const Channels& channels,
-                          bool split) {
-    const float inverse_std = owned.inverse_std(args);
-    float gain = owned.scale * inverse_std;
-    if (split) gain = copysignf(square_root(fabsf(owned.scale)) * square_root(inverse_std), gain);
-    channels.template broadcast<kTable>({owned.mean, gain, owned.bias}, values_);
+  __device__ bool receive(const Common& args, const Channel& owned, const Channels& channels) {
+    const float gain = owned.scale * owned.inverse_std(args);
+    bool must_split;
+    channels.template broadcast<kTable>({owned.mean, gain, owned.bias}, values_, [&] {
+      must_split = __syncthreads_or(channels.is_owner() && owned.gain_loses_range(args));
+    });
+    // Only a warp's vote tells ptxas that all threads agree. The loops that branch on it would
+    // otherwise lose their uniform registers.
+    return __any_sync(kWholeWarp, must_split);
+  }
+
+  template <int kTable = 0, class Channels>
+  __device__ void split(const Common& args, const Channel& owned, const Channels& channels) {
+    const float root = square_root(fabsf(owned.scale)) * square_root(owned.inverse_std(args));
+    __syncthreads();  // Every thread has read the table.
+    channels.template broadcast<kTable>({owned.mean, copysignf(root, owned.scale), owned.bias},
+                                        values_);
   }
 
   // Subtracting first costs an instruction, and keeps a large mean from cancelling.

@@ -55,6 +55,11 @@ class Backward : public Variant {
   }
 
   template <class Loop>
+  __device__ void specialize_start(Loop loop) const {
+    specialize_alignment(fusion(), loop);
+  }
+
+  template <class Loop>
   __device__ void specialize_first(Loop loop) const {
     using enum Activation;
     specialize<Fusion{kNone}, Fusion{kRelu}, Fusion{kSilu}, Fusion{kRelu, false, true}>(fusion(),
@@ -99,8 +104,9 @@ class Backward : public Variant {
 
   template <class Channels>
   __device__ void begin(const Channels& channels) {
-    split_gains_ = __syncthreads_or(channels.is_owner() && owned_.gain_loses_range(args_));
-    affine_.receive(args_, owned_, channels, split_gains_);
+    split_gains_ = affine_.receive(args_, owned_, channels);
+    if (split_gains_) [[unlikely]]
+      affine_.split(args_, owned_, channels);
   }
 
   __device__ void accumulate(Fusion fusion, SharedAddress tile, VectorPlace at, int) {

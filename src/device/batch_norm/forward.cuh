@@ -47,6 +47,11 @@ class Forward : public Variant {
   }
 
   template <class Loop>
+  __device__ void specialize_start(Loop loop) const {
+    specialize_alignment(fusion(), loop);
+  }
+
+  template <class Loop>
   __device__ void specialize_first(Loop loop) const {
     specialize<Fusion{}>({.aligned = !args_.has_unaligned_input}, loop);
   }
@@ -120,11 +125,13 @@ class Forward : public Variant {
   template <class Channels>
   __device__ void prepare(const Channels& channels) {
     const bool has_shortcut = args_.shortcut.mean;
-    split_gains_ = __syncthreads_or(channels.is_owner() &&
-                                    (owned_.gain_loses_range(args_) ||
-                                     (has_shortcut && shortcut_owned_.gain_loses_range(args_))));
-    affine_.receive(args_, owned_, channels, split_gains_);
-    if (has_shortcut) shortcut_.template receive<1>(args_, shortcut_owned_, channels, split_gains_);
+    split_gains_ = affine_.receive(args_, owned_, channels);
+    if (has_shortcut)
+      split_gains_ |= shortcut_.template receive<1>(args_, shortcut_owned_, channels);
+    if (split_gains_) [[unlikely]] {
+      affine_.split(args_, owned_, channels);
+      if (has_shortcut) shortcut_.template split<1>(args_, shortcut_owned_, channels);
+    }
   }
 
   __device__ void apply(Fusion fusion, SharedAddress tile, SharedAddress late_tile, VectorPlace at,

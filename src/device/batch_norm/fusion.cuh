@@ -28,4 +28,17 @@ __device__ __forceinline__ void specialize(Fusion fusion, Loop loop) {
   if (!((same(fusion, kCommon) && (loop(kCommon), true)) || ...)) loop(fusion);
 }
 
+// Calls loop(fusion) with a constant `aligned`. That keeps the long code for unaligned inputs out
+// of a launch's first instructions, which all miss the cache.
+template <class Loop>
+__device__ __forceinline__ void specialize_alignment(Fusion fusion, Loop loop) {
+  if (fusion.aligned) [[likely]] {
+    fusion.aligned = true;
+    loop(fusion);
+  } else {
+    fusion.aligned = false;
+    loop(fusion);
+  }
+}
+
 }  // namespace jax_norm::batch_norm

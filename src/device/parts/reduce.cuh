@@ -23,14 +23,17 @@ struct Sums {
 // however large the mean is.
 struct Moments {
   // Welford's update: adds one value to each partial, which has `before` values so far.
+  //
+  // If a value is a product, a plain subtraction would fuse with it and see it unrounded. The first
+  // value would then differ from its own mean, and add that error times its size to the squares.
   template <int V>
   __device__ static void add(float2 (&partials)[V], const float (&values)[V], int before) {
     const float weight = reciprocal(before + 1);
 #pragma unroll
     for (int i = 0; i < V; ++i) {
-      const float delta = values[i] - partials[i].x;
+      const float delta = __fsub_rn(values[i], partials[i].x);
       partials[i].x = fmaf(delta, weight, partials[i].x);
-      partials[i].y = fmaf(delta, values[i] - partials[i].x, partials[i].y);
+      partials[i].y = fmaf(delta, __fsub_rn(values[i], partials[i].x), partials[i].y);
     }
   }
 

@@ -38,6 +38,11 @@ class SlabBase : public Variant {
   __device__ static bool needs_busy_lanes(Fusion) { return false; }
 
   template <class Loop>
+  __device__ static void specialize_start(Loop loop) {
+    loop(Fusion{});
+  }
+
+  template <class Loop>
   __device__ static void specialize_first(Loop loop) {
     loop(Fusion{});
   }

@@ -172,6 +172,13 @@ class Channels {
   // Each call in a round takes a table of its own, so that one barrier is enough.
   template <int kTable, int kRows>
   __device__ void broadcast(const float (&owned)[kRows], float (&values)[kRows][V]) const {
+    broadcast<kTable>(owned, values, [] { __syncthreads(); });
+  }
+
+  // The same with the caller's barrier, which can take a vote on the way.
+  template <int kTable, int kRows, class Barrier>
+  __device__ void broadcast(const float (&owned)[kRows], float (&values)[kRows][V],
+                            Barrier barrier) const {
     static_assert(kTable < kTables && kRows <= kTableRows);
     struct alignas(V == 1 ? 4 : 16) Entry {
       float values[V];
@@ -183,7 +190,7 @@ class Channels {
     for (int k = 0; k < kRows; ++k) {
       if (in_first_row()) table[k * entries + walk_.lane].values[role_] = owned[k];
     }
-    __syncthreads();
+    barrier();
 #pragma unroll
     for (int k = 0; k < kRows; ++k) {
       const Entry entry = table[k * entries + walk_.walking_lane];

@@ -11,8 +11,9 @@
 //   Op(args, plan, walk)  Each thread makes one Op for each slab.
 //
 //   fusion()              A small value that says what is fused. The hooks in the loops receive it.
-//   specialize_first(loop), specialize_second(loop)
-//                         Call loop(fusion()), with a constant where that makes the pass faster.
+//   specialize_start(loop), specialize_first(loop), specialize_second(loop)
+//                         Call loop(fusion()), with a constant where that makes it faster. The loop
+//                         is that of a pass's first copies, or of the pass itself.
 //   has_late(fusion)      Whether some input is only read by the second pass.
 //   needs_busy_lanes(fusion)
 //                         Whether apply() shuffles, and so must know which lanes take part.

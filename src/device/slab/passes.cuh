@@ -42,10 +42,12 @@ class Passes {
   __device__ void start_first() {
     fetching_ = walk_.start;
     fetch_tile_ = plan_.pinned_start;
+    op_.specialize_start([&](auto fusion) __attribute__((always_inline)) {
 #pragma unroll 4
-    for (int t = 0; t < kDepth; ++t) {
-      fetch_forwards(op_.fusion(), t, t < plan_.pinned ? last_use() : later_use());
-    }
+      for (int t = 0; t < kDepth; ++t) {
+        fetch_forwards(fusion, t, t < plan_.pinned ? last_use() : later_use());
+      }
+    });
   }
 
   __device__ void finish_first() {
@@ -90,8 +92,10 @@ class Passes {
   __device__ void start_second() {
     fetching_ = end();
     if (plan_.pinned == plan_.tiles && plan_.late_tile_bytes == 0) return;
+    op_.specialize_start([&](auto fusion) __attribute__((always_inline)) {
 #pragma unroll 4
-    for (int i = 1; i <= kDepth; ++i) fetch_backwards(op_.fusion(), plan_.tiles - i);
+      for (int i = 1; i <= kDepth; ++i) fetch_backwards(fusion, plan_.tiles - i);
+    });
   }
 
   __device__ void finish_second() {
