@@ -224,7 +224,7 @@ def test_a_nan_spoils_its_row_and_no_other(path, function):
     "value", [np.nan, np.inf, -np.inf, -0.0, 1e-30, np.float32(1 / 3)], ids=str
 )
 def test_constants_are_exact(path, value):
-    region = fused(lambda norm, x: jnp.where(norm("rms", x) > 0, value, 1.0), path)
+    region = fused(lambda norm, x: jnp.where(norm("rms", x) > 0, value, f32(1)), path)
     expected = np.where(X > 0, f32(value), f32(1))
     assert np.asarray(jax.jit(region)(X)).tobytes() == expected.astype(f32).tobytes()
 

@@ -75,7 +75,7 @@ def test_a_weakly_typed_operand_is_rounded():
     def function(x, missing):
         return rms(jnp.where(x == missing, 0, x))
 
-    x = with_values(X, (..., 5), -9999).astype(bf16)
+    x = jnp.asarray(with_values(X, (..., 5), -9999), bf16)
     assert_close(jax.jit(accelerated(function))(x, -9999.0), function(x, -9999.0), 1e-2)
 
 
@@ -90,7 +90,7 @@ DECISIONS = {
     "fraction": lambda v: v * 100 - jnp.floor(v * 100),
     "round": lambda v: jnp.round(v * 7 + 0.3),
     "equal": lambda v: jnp.where(v * 3 + 100 == 100, 50, v),
-    "sign": lambda v: jnp.sign(v + 64 - 64),
+    "sign": lambda v: jnp.sign(jnp.abs(v + 64) - 64),  # Without `abs`, XLA cancels the constants.
     "to bool": lambda v: (v + 300 - 300).astype(bool).astype(v.dtype),
     "in a custom_jvp": straight_through(lambda v: jnp.round(v * 100) % 2 + jnp.floor(v * 90)),
     "only in a custom_jvp": straight_through(lambda v: jnp.floor(v * 100) - jnp.floor(v * 99)),
@@ -127,7 +127,9 @@ def test_a_cast_there_and_back_stays(make, kind, dtype):
         return array.astype(dtype).astype(f32)
 
     def run(function):
-        return np.asarray(jax.jit(jax_norm.accelerate(function))(X, S, B))
+        # With excess precision, XLA drops such casts itself, where no kernel has taken them.
+        options = {"xla_allow_excess_precision": False}
+        return np.asarray(jax.jit(jax_norm.accelerate(function), compiler_options=options)(X, S, B))
 
     norm = make(kind)
     for before in (
