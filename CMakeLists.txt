@@ -94,7 +94,6 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   src/host/ffi/handlers.cc
   src/host/module.cc
   src/host/region/buffers.cc
-  src/host/region/frozen.cc
   src/host/region/library.cc
   src/host/region/row_handler.cc
   src/host/region/slab_handler.cc
@@ -103,6 +102,8 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   src/host/row/run.cc
   src/host/row_norm/handlers.cc
   src/host/row_norm/problem.cc
+  src/host/saved_programs/frozen.cc
+  src/host/saved_programs/old_calls.cc
   src/host/slab/layout.cc
   src/host/slab/planner.cc
   src/host/slab/run.cc

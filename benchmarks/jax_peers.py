@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import flax.linen as nn
 import jax
@@ -13,6 +14,7 @@ import jax_norm
 import jax_norm.linen
 from benchmarks.cases import DROPOUT_RATE, Case
 from benchmarks.timing import Workload, count_sets
+from jax_norm._region.sync import Sync
 
 # From (state, params, x, any residual) to (outputs, new state). The state is batch norm's running
 # statistics, or else dropout's key.
@@ -54,9 +56,9 @@ def ours(
     layers: dict[str, Layer] = {"batch": batch, "group": group}
     if axis_name:
         mesh, whole = jax.sharding.Mesh(jax.devices()[:1], axis_name), jax.sharding.PartitionSpec()
-        layers["batch"] = jax.shard_map(
-            batch, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False
-        )
+        synced = jax.shard_map(batch, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
+        # A single device would otherwise take the fused kernels.
+        layers["batch"] = mock.patch.object(Sync, "is_alone", False)(lambda *args: synced(*args))
     return _workload(case, layers.get(case.norm, row), backward)
 
 

@@ -13,8 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_norm
-from jax_norm._codegen import compiler
-from jax_norm._primitive import extension
+from jax_norm._runtime import compiler, extension
 
 _SHAPE = (4, 512, 64)
 _TOLERANCE = 1e-4  # Of the largest value.
@@ -38,7 +37,7 @@ def _version(package: str) -> str:
 
 
 def _describe_kernels(on_nvidia: bool) -> tuple[str, bool]:
-    """And whether they run here."""
+    """Describes the kernels, and returns whether they run here."""
     try:
         native = extension.require()
     except extension.Unavailable as error:
@@ -50,7 +49,7 @@ def _describe_kernels(on_nvidia: bool) -> tuple[str, bool]:
 
 
 def _describe_generator() -> tuple[str, bool]:
-    """And whether it works."""
+    """Describes the generator, and returns whether it works."""
     try:
         compiler.require()
     except extension.Unavailable as error:
@@ -59,7 +58,7 @@ def _describe_generator() -> tuple[str, bool]:
 
 
 def _error(name: str, implementation: str | None, activation: Any = None) -> float:
-    """Of the output and of every gradient, against the formula."""
+    """Returns the largest error of the output and the gradients, against the formula."""
     norm, axes = _NORMS[name]
 
     def formula(x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:

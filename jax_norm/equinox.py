@@ -61,7 +61,7 @@ class BatchNorm(eqx.nn.BatchNorm):
         return (self._with_ema if self.mode == "ema" else self._with_batch)(x, state, trains)
 
     def _with_ema(self, x: jax.Array, state: Any, trains: bool) -> Any:
-        """It normalizes with the running statistics, once they are updated."""
+        """Updates the running statistics, and then normalizes with them."""
         running = state.get(self.ema_state_index)
         if trains:
             _, moments = jax_norm.batch_norm(x, feature_axes=0, axis_name=self.axis_name)
@@ -129,7 +129,7 @@ def _call_rewritten(function: Callable[..., Any], args: Any, kwargs: Any, mode: 
 
 
 def _recast(module: Any, cls: Any) -> Any:
-    """A copy of another class, which has the same fields."""
+    """Returns a copy of another class, which has the same fields."""
     copy = object.__new__(cls)
     vars(copy).update(vars(module))
     return copy

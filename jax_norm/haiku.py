@@ -11,7 +11,7 @@ import numpy as np
 
 import jax_norm
 from jax_norm._frameworks import layers, optional
-from jax_norm._ops import checks
+from jax_norm._norms import checks
 from jax_norm._rewrite.api import Accelerated, Mode
 
 with optional.needing("haiku", "dm-haiku", "haiku"):
@@ -23,7 +23,7 @@ _Model = TypeVar("_Model")
 
 
 def accelerate(model: _Model) -> _Model:
-    """`jax_norm.accelerate` for what `hk.transform` and its kin return, that also switches layers.
+    """Applies `jax_norm.accelerate` to a transformed model, and also switches its stock layers.
 
     `model` is their result, or its `apply`. Parameters and state stay as they are.
     """
@@ -189,7 +189,7 @@ def _axes(axes: Any, x: jax.Array) -> tuple[int, ...]:
 def _parameters(
     layer: Any, shape: Any, x: jax.Array, scale: Any, offset: Any, largest: Any = None
 ) -> list[Any] | None:
-    """Scale and offset, made in that shape, or given at the call and no larger than `largest`."""
+    """Returns scale and offset: made in that shape, or given and no larger than `largest`."""
     largest, parameters = largest or shape, []
     for name, given in (("scale", scale), ("offset", offset)):
         creates = getattr(layer, f"create_{name}", False)

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import jax_norm
 from jax_norm._frameworks import flax as flax_norms
 from jax_norm._frameworks import layers, optional
-from jax_norm._ops import checks
-from jax_norm._ops.activation import AnyActivation, activate
+from jax_norm._norms import checks
+from jax_norm._region.activation import AnyActivation, activate
+from jax_norm._region.region import Implementation
 from jax_norm._rewrite.api import Accelerated, Mode
 
 with optional.needing("flax", "flax", "linen"):
@@ -25,7 +26,7 @@ _R = TypeVar("_R")
 
 
 def accelerate(apply: Callable[_P, _R]) -> Callable[_P, _R]:
-    """`jax_norm.accelerate` for `model.apply` or a caller of it. It also switches stock layers.
+    """Applies `jax_norm.accelerate` to `model.apply` or its caller, and switches stock layers.
 
     It is called as before, with the same variables. Put `jit` and `grad` around it.
     """
@@ -54,7 +55,7 @@ class BatchNorm(nn.BatchNorm):
     """
 
     activation: AnyActivation = None
-    implementation: checks.Implementation = None
+    implementation: Implementation = None
 
     @nn.compact
     def __call__(
@@ -65,7 +66,7 @@ class BatchNorm(nn.BatchNorm):
         mask: jax.Array | None = None,
         residual: jax.Array | None = None,
     ) -> jax.Array:
-        """As the stock layer's, with `residual`, of x's shape, added before the activation."""
+        """Normalizes as the stock layer does, and adds any `residual` before the activation."""
         fused: dict[str, Any] = {
             "activation": self.activation,
             "implementation": self.implementation,
@@ -129,7 +130,7 @@ class InstanceNorm(nn.InstanceNorm):
 
 
 def _prepare(layer: Any, x: jax.Array, shape: tuple[int, ...], residual: Any = None) -> Any:
-    """x, scale, bias and the output's dtype."""
+    """Returns x, scale, bias and the output's dtype."""
     scale, bias = (
         layer.param(name, getattr(layer, f"{name}_init"), shape, layer.param_dtype)
         if getattr(layer, f"use_{name}", False)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import jax_norm
 from jax_norm._frameworks import flax as flax_norms
 from jax_norm._frameworks import layers, methods, optional
-from jax_norm._ops import checks
+from jax_norm._norms import checks
 from jax_norm._rewrite.api import warn_of_nothing
 
 with optional.needing("flax", "flax", "nnx"):
@@ -111,7 +111,7 @@ def _parameters(layer: Any) -> list[Any]:
 
 
 def _promote(layer: Any, x: jax.Array, *arrays: Any) -> tuple[jax.Array, Any, Any]:
-    """The layer's casts, but for one that only widens x. Returns x, y's dtype, and the rest."""
+    """Returns x, y's dtype and the rest after the layer's casts, but one that only widens x."""
     if layer.promote_dtype is not dtypes.promote_dtype:
         x, *rest = layer.promote_dtype((x, *arrays), dtype=layer.dtype)
         dtype = layers.result_dtype(x, *rest[-2:]) if layer.dtype is None else layer.dtype

@@ -1,3 +1,4 @@
+import dataclasses
 import gc
 import os
 from unittest import mock
@@ -9,9 +10,9 @@ os.environ.setdefault("KERAS_BACKEND", "jax")
 import jax
 import pytest
 
-from jax_norm._ops import cost, marker
-from jax_norm._primitive import extension
-from jax_norm._rewrite import decide
+from jax_norm._cost import decision
+from jax_norm._primitive import marker
+from jax_norm._runtime import extension
 
 # Compiling small programs for the CPU takes most of the tests' time, and these flags cut that to as
 # little as a sixth. They are set only while the backend starts, so subprocesses keep the defaults.
@@ -71,12 +72,14 @@ def path(request):
 def platform(request, monkeypatch):
     """For norms that `accelerate` finds. On the GPU, each of them demands its kernel."""
     if request.param == "gpu":
-        mark = marker.mark
+        call = marker.call_or_mark
 
-        def demanding(op, given, names):
-            return mark(op, given | {"implementation": "cuda"}, names)
+        def demanding(region, arrays):
+            if marker.marking_for.value:
+                region = dataclasses.replace(region, implementation="cuda")
+            return call(region, arrays)
 
-        monkeypatch.setattr(marker, "mark", demanding)
+        monkeypatch.setattr(marker, "call_or_mark", demanding)
         jax.clear_caches()
     yield request.param
     if request.param == "gpu":
@@ -96,22 +99,9 @@ def implementation(request):
 
 
 @pytest.fixture(autouse=True)
-def kernels_at_any_size(request, monkeypatch):
-    """Most tests' arrays are so small that the cost model would leave them to XLA."""
-    if not request.node.get_closest_marker("weighs"):
-        monkeypatch.setattr(cost, "prefers_xla", lambda *_: False)
-        monkeypatch.setattr(cost, "is_cliff", lambda _: False)
-        monkeypatch.setattr(
-            cost, "prefers_rows", lambda norm, _: norm.shape[1] == norm.shape[3] == 1
-        )
-        monkeypatch.setattr(decide, "GIVEN_STATISTICS", None)
-        yield
-        return
-    forget_choices()
-    yield
-    forget_choices()
-
-
-def forget_choices():
-    decide._choice.cache_clear()
-    jax.clear_caches()
+def cost_model(request):
+    """It is off unless a test `weighs`: it would leave most tests' small arrays to XLA."""
+    wanted = bool(request.node.get_closest_marker("weighs"))
+    if decision.use_cost_model != wanted:
+        decision.use_cost_model = wanted
+        jax.clear_caches()

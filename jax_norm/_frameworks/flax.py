@@ -12,7 +12,7 @@ import numpy as np
 
 import jax_norm
 from jax_norm._frameworks import layers
-from jax_norm._ops import checks
+from jax_norm._norms import checks
 
 Prepare = Callable[[tuple[int, ...]], tuple[jax.Array, Any, Any, Any]]
 
@@ -26,7 +26,7 @@ def needs_stock_code(layer: Any, x: jax.Array) -> bool:
 def canonical_axes(name: str, axes: Any, x: jax.Array) -> tuple[int, ...]:
     """Returns the axes non-negative and sorted. Flax ignores one that is repeated."""
     given = axes if np.iterable(axes) else [axes]
-    return tuple(sorted({axis for own in given for axis in checks.axes(name, own, x.ndim)}))
+    return tuple(sorted({axis for axes in given for axis in checks.axes(name, axes, x.ndim)}))
 
 
 def layer_norm(layer: Any, x: jax.Array, mask: Any, prepare: Prepare) -> jax.Array | None:
@@ -63,7 +63,7 @@ def group_norm(
 
 
 def _is_local(layer: Any, x: jax.Array) -> bool:
-    """Only batch norm shares statistics between devices."""
+    """Returns whether the layer has no `axis_name`, which only batch norm can take."""
     return layer.axis_name is None and not needs_stock_code(layer, x)
 
 

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 
 import jax_norm
-from jax_norm._ops import checks
+from jax_norm._norms import checks
 
 
 def has_no_kernel(epsilon: Any, *dtypes: Any) -> bool:
-    """Whether a layer must run its stock code, which takes more kinds of epsilon and dtype."""
+    """Returns whether a layer must run its stock code, which takes any epsilon and dtype."""
     inexact = [d for d in dtypes if d is not None and jnp.issubdtype(d, jnp.inexact)]
     try:
         checks.number("epsilon", epsilon)
@@ -24,20 +24,20 @@ def has_no_kernel(epsilon: Any, *dtypes: Any) -> bool:
 
 
 def result_dtype(*arrays: Any) -> Any:
-    """The floating-point dtype that holds those that are not None."""
+    """Returns the floating-point dtype that holds those that are not None."""
     dtype = checks.promote(*(jnp.result_type(array) for array in arrays if array is not None))
     return dtype if jnp.issubdtype(dtype, jnp.floating) else jnp.dtype(jnp.float32)
 
 
 def as_float(x: jax.Array, dtype: Any) -> jax.Array:
-    """x for a layer whose output has that dtype."""
+    """Returns x as a layer needs it whose output has that dtype."""
     if jnp.issubdtype(x.dtype, jnp.floating) and dtype != jnp.float64:
         return x
     return x.astype(checks.promote(dtype, jnp.float32))
 
 
 def for_batch_norm(x: jax.Array, *arrays: Any) -> list[Any]:
-    """It takes per-channel arrays in x's dtype or a wide one."""
+    """Returns per-channel arrays as batch norm takes them: in x's dtype, or a wide one."""
     wide = checks.promote(x.dtype, jnp.float32)
     return [a if a is None or a.dtype == x.dtype else a.astype(wide) for a in arrays]
 
@@ -51,7 +51,7 @@ def broadcastable(parameter: Any, x: jax.Array, axes: Iterable[int]) -> Any:
 def group_norm_over(
     axes: tuple[int, ...], x: jax.Array, *args: Any, mask: Any, **options: Any
 ) -> jax.Array:
-    """Channels-last group norm in which only `axes` are reduced. The others act as the batch."""
+    """Computes a channels-last group norm that reduces only `axes`. The others are the batch."""
     if axes == tuple(range(1, x.ndim)):
         return jax_norm.group_norm(x, *args, mask=mask, **options)
     kept = [axis for axis in range(x.ndim) if axis not in axes]

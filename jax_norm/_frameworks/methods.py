@@ -24,12 +24,12 @@ class _OpaqueResult(Exception):
 
 
 def with_accelerated_methods(model: Any, framework: str, call: Caller) -> Any:
-    """The class that the model should have. It is the model's own if that is such a class."""
+    """Returns the subclass with accelerated methods, which may already be the model's class."""
     return _subclass(vars(type(model)).get("_unaccelerated", type(model)), framework, call)
 
 
 def is_one_stock_layer(model: Any, layers_package: str, parts: list[Any], module: type) -> bool:
-    """Whether the model has none of the user's code, so that only a stock layer could be a norm."""
+    """Returns whether the model has none of the user's code, and so no norm but a stock layer."""
     is_stock = type(model).__module__.startswith(layers_package)
     return is_stock and not any(isinstance(part, module) and part is not model for part in parts)
 
@@ -79,7 +79,7 @@ def _is_stock(definition: Any) -> bool:
 
 
 def _is_users_method(member: Any) -> bool:
-    """Also one under a decorator such as `jit`."""
+    """Returns whether the user wrote the method, even under a decorator such as `jit`."""
     is_method = callable(member) and hasattr(member, "__get__")
     if not is_method or isinstance(member, staticmethod | type):
         return False
@@ -103,7 +103,7 @@ def _always(base: Any, name: str, mode: Mode, call: Caller) -> Any:
 
 
 def _while_tracing(base: Any, name: str, mode: Mode, call: Caller) -> Any:
-    """Outside `jit`, a method may print, save files or branch on values, so it runs as written."""
+    """Rewrites a method only under `jit`. Elsewhere it may print, or branch on values."""
     member, stock = inspect.getattr_static(base, name), _stock_method(base, name)
 
     def checked(*args: Any, **kwargs: Any) -> Any:

@@ -17,7 +17,7 @@ from typing import Any
 import jax
 from flax import errors, nnx
 
-from jax_norm._ops import marker
+from jax_norm._primitive import marker
 from jax_norm._rewrite import api
 
 # From an object's id to the object and its counterpart. Holding the object keeps its id unique.
@@ -80,7 +80,7 @@ def call_rewritten(function: Callable[..., Any], args: Any, kwargs: Any, mode: a
 
 
 def _copy(node: Any, pairs: _Pairs, on_leaf: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
-    """A deep copy that belongs to the current trace, and keeps sharing and cycles.
+    """Returns a deep copy that belongs to the current trace, and keeps sharing and cycles.
 
     An object in `pairs` is replaced by its counterpart. Leaves, such as arrays, are not copied.
     """
@@ -90,7 +90,7 @@ def _copy(node: Any, pairs: _Pairs, on_leaf: Callable[[Any], Any] = lambda leaf:
     def copy_child(child: Any) -> Any:
         return _copy(child, pairs, on_leaf)
 
-    new: Any
+    new: object
     if _is_variable(node):
         new = node.from_metadata(node.get_raw_value(), dict(node.get_metadata()))
     elif isinstance(node, nnx.Pytree):
@@ -108,7 +108,7 @@ def _copy(node: Any, pairs: _Pairs, on_leaf: Callable[[Any], Any] = lambda leaf:
 
 
 def _contents(node: Any) -> dict[Any, Any]:
-    """All that a call can change in this object itself."""
+    """Returns all that a call can change in this object itself."""
     if _is_variable(node):
         return {_VALUE: node.get_raw_value(), **node.get_metadata()}
     if type(node) is list:
@@ -117,7 +117,7 @@ def _contents(node: Any) -> dict[Any, Any]:
 
 
 def _fill(node: Any, contents: dict[Any, Any]) -> None:
-    """The inverse of `_contents`."""
+    """Undoes `_contents`."""
     if _is_variable(node):
         node.set_raw_value(contents[_VALUE])
         node.set_metadata({key: value for key, value in contents.items() if key is not _VALUE})
@@ -139,7 +139,7 @@ def _differ(old: dict[Any, Any], new: dict[Any, Any]) -> bool:
 
 
 def _is_variable(node: Any) -> bool:
-    """Unlike `isinstance`, this leaves out hijax variables, whose writes JAX itself traces."""
+    """Returns whether it is a variable other than a hijax one, whose writes JAX itself traces."""
     return issubclass(type(node), nnx.Variable)
 
 

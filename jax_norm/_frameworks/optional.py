@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def needing(extra: str, distribution: str, module: str) -> Iterator[None]:
-    """Around the imports of `jax_norm.<module>`. The framework's package is named as the extra."""
+    """Guards the imports of `jax_norm.<module>`, and names the extra for a missing framework."""
     try:
         yield
     except ModuleNotFoundError as error:

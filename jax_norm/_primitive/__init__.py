@@ -1,1 +1,1 @@
-"""Turns a kernel into a JAX primitive. Nothing here knows any particular norm."""
+"""Runs a region in JAX: one primitive with all of its rules, and the marker that precedes it."""

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import checkify
 
-from jax_norm._primitive.kernel import Names
+from jax_norm._region.arrays import Names
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Wrapped = TypeVar("_Wrapped", bound=Callable[..., Any])
 
 _CHECKED_FUNCTION = inspect.unwrap(checkify.checkify(print)).__code__
 
@@ -42,13 +42,13 @@ def wanted_checks() -> dict[str, Callable[[jax.Array], jax.Array]]:
     return {kind: test for kind, test in tests.items() if getattr(jax.config, f"jax_debug_{kind}s")}
 
 
-def jit_unless_checking(function: _Function, static_argnums: tuple[int, ...]) -> _Function:
-    """`jax.jit`, except while NaNs or infinities are checked.
+def jit_unless_checking(function: _Wrapped, static_argnums: tuple[int, ...]) -> _Wrapped:
+    """Applies `jax.jit`, except while NaNs or infinities are checked.
 
     Under vmap, JAX would search inside the jit for the operation that failed, with its checks off.
     """
     jitted = jax.jit(function, static_argnums=static_argnums)
-    return cast(_Function, lambda *args: (function if wanted_checks() else jitted)(*args))
+    return cast(_Wrapped, lambda *args: (function if wanted_checks() else jitted)(*args))
 
 
 def checked(

@@ -7,7 +7,7 @@ import jax
 import jax.extend.core
 from jax.custom_derivatives import SymbolicZero
 
-from jax_norm._primitive.kernel import Arrays, Names
+from jax_norm._region.arrays import Arrays, Names
 
 
 def with_gradient(

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.extend.core
@@ -24,8 +24,7 @@ def define_as(primitive: jax.extend.core.Primitive, function: Callable[..., Any]
         results, terms = jet.jet2(run, primals, series)
         return (results, terms) if primitive.multiple_results else (results[0], terms[0])
 
-    rules: Any = jet.jet_rules
-    rules[primitive] = rule
+    cast(dict[jax.extend.core.Primitive, Callable[..., Any]], jet.jet_rules)[primitive] = rule
 
 
 def _inline(closed: Any, *args: Any) -> list[Any]:

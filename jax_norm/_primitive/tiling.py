@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jax_norm._primitive.kernel import Names
+from jax_norm._region.arrays import Names
 
 
 class Tiling(NamedTuple):
@@ -22,7 +22,7 @@ class Tiling(NamedTuple):
 
 
 def placeholders(count: int) -> tuple[Any, ...]:
-    """Only the devices' number matters here, and they may not exist on this machine."""
+    """Returns stand-ins for so many devices, which may not exist on this machine."""
     return (jax.devices()[0],) * count
 
 
@@ -31,13 +31,13 @@ def replicated(devices: int, rank: int) -> Tiling:
 
 
 def shard_shape(array: jax.ShapeDtypeStruct, devices: int) -> tuple[int, ...]:
-    """XLA pads uneven shards."""
+    """Returns the shape of a device's shard. XLA pads uneven ones."""
     pairs = zip(array.shape, _tiles(array, devices).shape, strict=False)
     return tuple(-(-size // count) for size, count in pairs)
 
 
 def tiling_of(array: jax.ShapeDtypeStruct, devices: int) -> Tiling | None:
-    """None, if the shards are uneven or no mesh has the devices in that order."""
+    """Returns the tiling, or None if shards are uneven or no mesh has the devices in that order."""
     tiles = _tiles(array, devices)
     if any(size % count for size, count in zip(array.shape, tiles.shape, strict=False)):
         return None
@@ -64,7 +64,7 @@ def tiling_of(array: jax.ShapeDtypeStruct, devices: int) -> Tiling | None:
 
 
 def _tiles(array: jax.ShapeDtypeStruct, devices: int) -> np.ndarray:
-    """The devices' numbers, with the array's axes and then one for those that hold equal shards."""
+    """Returns the devices' numbers, along the array's axes and a last one for equal shards."""
     sharding = array.sharding._to_xla_hlo_sharding(array.ndim)
     if sharding.is_replicated() or not sharding.is_tiled():
         return np.arange(devices).reshape(*[1] * array.ndim, -1)

@@ -17,14 +17,14 @@ _notes: collections.OrderedDict[tuple[Any, ...], None] = collections.OrderedDict
 
 
 def note(start: Callable[..., None], *args: Hashable) -> None:
-    """`start(context, *args)` will be called, with the context of the next lowering for CUDA."""
+    """Notes a call of `start(context, *args)`, for the context of the next lowering for CUDA."""
     _notes[start, *args] = None
     if len(_notes) > _CAPACITY:
         _pop()
 
 
 def start_all(context: Any) -> None:
-    """With no context, it only forgets the notes."""
+    """Makes the noted calls. With no context, it only forgets them."""
     while entry := _pop():  # Starting one call may note more.
         start, *args = entry
         if context is not None:

@@ -6,7 +6,8 @@ import jax
 import jax.extend.core
 from jax.interpreters import ad, batching, mlir
 
-from jax_norm._primitive import extension, taylor
+from jax_norm._primitive import taylor
+from jax_norm._runtime import extension
 
 
 def warn_on_cuda(array: jax.Array, message: str) -> jax.Array:

@@ -3,7 +3,7 @@
 import collections
 import functools
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,13 +12,13 @@ import numpy as np
 from jax_norm._region import evaluate, from_jaxpr
 from jax_norm._region.program import (
     POOLS,
-    REDUCTIONS,
     Builder,
     Node,
     Program,
     Span,
     numbered,
 )
+from jax_norm._region.reductions import REDUCTIONS
 
 # The names under which backward gets nodes that forward has written.
 Saved = tuple[tuple[str, int], ...]
@@ -32,11 +32,16 @@ def gradient_name(name: str) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def backward(
-    program: Program, given: tuple[str, ...], wanted: tuple[str, ...], saved: Saved
+    program: Program,
+    given: tuple[str, ...],
+    wanted: tuple[str, ...],
+    saved: Saved,
+    watched: tuple[tuple[str, int], ...] = (),
 ) -> Program:
-    """The program from the gradients of the `given` results to those of the `wanted` operands.
+    """Returns the program from the `given` results' gradients to the `wanted` operands'.
 
-    It recomputes what it needs of forward, from forward's operands and the `saved` nodes.
+    It recomputes what it needs of forward, from forward's operands and the `saved` nodes. The
+    gradients of the `watched` nodes are further results, under those names.
     """
     builder = Builder()
     names = {number: name for name, number in saved}
@@ -52,7 +57,7 @@ def backward(
         if not node.is_bool and node.op not in _FIXED and moving.intersection(node.args):
             moving.add(number)
 
-    gradients = _Gradients(builder, program.nodes)
+    gradients = _Gradients(builder, program.nodes, new, moving)
     for name, number in program.results:
         if name in given:
             span = Span.ROW if program.nodes[number].span == Span.ROW else Span.ELEMENT
@@ -60,27 +65,42 @@ def backward(
     for number in sorted(moving, reverse=True):
         node = program.nodes[number]
         if node.args and (gradient := gradients.total(number)) is not None:
-            _pull_back(gradients, node, gradient, new, moving)
+            _DERIVATIVES.get(node.op, _through_elementwise)(gradients, node, gradient)
 
-    totals = {name: gradients.total(program.operands[name]) for name in wanted}
-    results = {gradient_name(n): builder.constant(0) if t is None else t for n, t in totals.items()}
+    nodes = {gradient_name(name): program.operands[name] for name in wanted} | dict(watched)
+    totals = {name: gradients.total(number) for name, number in nodes.items()}
+    results = {name: builder.constant(0) if t is None else t for name, t in totals.items()}
     return builder.finish(results, program.pairing)
 
 
-def choose_saved(
+def differentiate(
+    program: Program,
+    given: tuple[str, ...],
+    wanted: tuple[str, ...],
+    operand_bytes: Mapping[str, int],
+    candidates: Mapping[int, np.dtype],
+) -> tuple[Program, Program, Saved]:
+    """Returns forward, backward, and what the one writes for the other. See `_choose_saved`."""
+    sizes = {number: dtype.itemsize for number, dtype in candidates.items()}
+    saved = _choose_saved(program, given, wanted, operand_bytes, sizes)
+    forward = program.with_results(dict(program.results) | dict(saved))
+    return forward, backward(program, given, wanted, saved), saved
+
+
+def _choose_saved(
     program: Program,
     given: tuple[str, ...],
     wanted: tuple[str, ...],
     operand_bytes: Mapping[str, int],
     candidate_bytes: Mapping[int, int],
 ) -> Saved:
-    """The nodes that forward should keep, so that both directions move the fewest bytes.
+    """Returns the nodes that forward should keep, so that both directions move the fewest bytes.
 
     The statistics are always kept. The bytes are those for each element of x, so 0 for a smaller
     operand. A candidate is a node that has been rounded, and can therefore be written exactly.
     """
     results = {number: name for name, number in program.results}
-    statistics = program.having(*REDUCTIONS, *POOLS)
+    statistics = program.nodes_with_op(*REDUCTIONS, *POOLS)
 
     def named(numbers: Iterable[int]) -> Saved:
         return tuple((results.get(number, f"saved{number}"), number) for number in numbers)
@@ -104,7 +124,7 @@ def choose_saved(
 
 @functools.lru_cache(maxsize=1024)
 def has_backward(program: Program) -> bool:
-    """Whether a region can hold the derivatives of an element-wise program."""
+    """Returns whether a region can hold the derivatives of an element-wise program."""
     wanted = tuple(name for name, n in program.operands.items() if not program.nodes[n].is_bool)
     try:
         backward(program, tuple(dict(program.results)), wanted, ())
@@ -113,21 +133,24 @@ def has_backward(program: Program) -> bool:
     return True
 
 
-def with_saved(program: Program, saved: Saved) -> Program:
-    """The forward program that also writes those nodes."""
-    return program.giving(dict(program.results) | dict(saved))
-
-
 class _Gradients:
-    """The terms of each forward node's gradient, as nodes of the backward program."""
+    """The terms of each forward node's gradient, as nodes of the backward program.
 
-    def __init__(self, builder: Builder, nodes: Sequence[Node]) -> None:
-        self.builder, self.nodes = builder, nodes
+    Attributes:
+      nodes: Those of forward.
+      values: For each of them, its value as a node of backward.
+      moving: Those of them that depend on a wanted operand.
+    """
+
+    def __init__(
+        self, builder: Builder, nodes: Sequence[Node], values: Sequence[int], moving: set[int]
+    ) -> None:
+        self.builder, self.nodes, self.values, self.moving = builder, nodes, values, moving
         # By forward node, and then by where in the row the terms lie.
-        self._terms: dict[int, dict[Any, int]] = collections.defaultdict(dict)
+        self._terms: dict[int, dict[Span | str, int]] = collections.defaultdict(dict)
 
     def add(self, number: int, term: int, place: Span | str) -> None:
-        """`place` is the span of the node's user, or "first" or "second" for that side of pairs."""
+        """Adds a term. `place` is the span of the node's user, or "first" or "second" of a pair."""
         terms = self._terms[number]
         terms[place] = self.builder.apply("add", terms[place], term) if place in terms else term
 
@@ -152,68 +175,85 @@ class _Gradients:
         return functools.reduce(functools.partial(builder.apply, "add"), terms.values())
 
 
-def _pull_back(
-    gradients: _Gradients, node: Node, gradient: int, new: Sequence[int], moving: set[int]
-) -> None:
-    """Adds the terms that a node's gradient gives to its arguments'."""
-    builder = gradients.builder
-    apply, args = builder.apply, [new[arg] for arg in node.args]
-    if node.op in ("first", "second"):
-        gradients.add(node.args[0], gradient, node.op)
-    elif node.op == "join":
-        for arg, side in zip(node.args, ("first", "second"), strict=True):
-            gradients.add(arg, apply(side, gradient), Span.PAIR)
-    elif node.op == "row_sum":
-        gradients.add(node.args[0], gradient, Span.ELEMENT)
-    elif node.op in ("mean", "variance"):
-        gradients.add(node.args[0], _through_moment(gradients, node, gradient, new), Span.ELEMENT)
-    elif node.op in POOLS:
-        _through_pool(gradients, node, gradient, new)
-    elif node.op == "narrow" and np.dtype(str(node.param)).itemsize > 1:
-        gradients.add(node.args[0], gradient, node.span)  # Gradients pass unrounded.
+def _through_elementwise(gradients: _Gradients, node: Node, gradient: int) -> None:
+    builder, args = gradients.builder, [gradients.values[arg] for arg in node.args]
+    are_bool = tuple(builder.nodes[arg].is_bool for arg in args)
+    which = tuple(i for i, arg in enumerate(node.args) if arg in gradients.moving)
+    local = _local_rule(Node(node.op, param=node.param), are_bool, which)
+    terms = builder.inline(local, numbered([*args, gradient]), node.coarse)
+    for i, term in zip(which, terms.values(), strict=True):
+        gradients.add(node.args[i], term, node.span)
+
+
+def _through_narrow(gradients: _Gradients, node: Node, gradient: int) -> None:
+    """Passes the gradient on unrounded, except through FP8, where JAX's rounding is the point."""
+    if np.dtype(str(node.param)).itemsize > 1:
+        gradients.add(node.args[0], gradient, node.span)
     else:
-        are_bool = tuple(builder.nodes[arg].is_bool for arg in args)
-        which = tuple(i for i, arg in enumerate(node.args) if arg in moving)
-        local = _local_rule(Node(node.op, param=node.param), are_bool, which)
-        terms = builder.inline(local, numbered([*args, gradient]), node.coarse)
-        for i, term in zip(which, terms.values(), strict=True):
-            gradients.add(node.args[i], term, node.span)
+        _through_elementwise(gradients, node, gradient)
 
 
-def _through_moment(gradients: _Gradients, node: Node, gradient: int, new: Sequence[int]) -> int:
-    builder, (value, *mask_and_count) = gradients.builder, (new[arg] for arg in node.args)
-    apply, total = builder.apply, gradient
+def _through_side(gradients: _Gradients, node: Node, gradient: int) -> None:
+    gradients.add(node.args[0], gradient, node.op)
+
+
+def _through_join(gradients: _Gradients, node: Node, gradient: int) -> None:
+    for arg, side in zip(node.args, ("first", "second"), strict=True):
+        gradients.add(arg, gradients.builder.apply(side, gradient), Span.PAIR)
+
+
+def _through_sum(gradients: _Gradients, node: Node, gradient: int) -> None:
+    gradients.add(node.args[0], gradient, Span.ELEMENT)
+
+
+def _through_moment(gradients: _Gradients, node: Node, total: int) -> None:
+    builder, values = gradients.builder, gradients.values
+    apply, (value, *mask_and_count) = builder.apply, (values[arg] for arg in node.args)
     if mask_and_count:
-        gradient = _per_value(builder, gradient, mask_and_count[1])
+        gradient = _per_value(builder, total, mask_and_count[1])
     else:
-        gradient = apply("mul", gradient, apply("inverse_width"))
+        gradient = apply("mul", total, apply("inverse_width"))
     if node.op == "variance":
         # Forward may center on a pooled mean. Its deviations serve here too, which saves registers.
         mean = gradients.nodes.index(node._replace(op="mean"))
         centers = (n for n in gradients.nodes if n.op == "center" and n.args[0] == node.args[0])
         origin = next((center.args[1] for center in centers), mean)
         if origin != mean:
-            offset = apply("sub", new[origin], new[mean])
+            offset = apply("sub", values[origin], values[mean])
             gradients.add(mean, apply("mul", offset, apply("add", total, total)), Span.ROW)
-        deviation = apply("center", value, new[origin])
+        deviation = apply("center", value, values[origin])
         gradient = apply("mul", deviation, apply("add", gradient, gradient))
     if mask_and_count:
-        return apply("select_n", mask_and_count[0], builder.constant(0), gradient)
-    return gradient
+        gradient = apply("select_n", mask_and_count[0], builder.constant(0), gradient)
+    gradients.add(node.args[0], gradient, Span.ELEMENT)
 
 
-def _through_pool(gradients: _Gradients, node: Node, gradient: int, new: Sequence[int]) -> None:
-    """Each row gets its share of the whole pool's gradient."""
-    builder, (mean, variance, *counts) = gradients.builder, node.args
+def _through_pool(gradients: _Gradients, node: Node, gradient: int) -> None:
+    """Gives each row its share of the whole pool's gradient."""
+    builder, values, (mean, variance, *counts) = gradients.builder, gradients.values, node.args
     apply = builder.apply
-    share = _per_value(builder, *(new[c] for c in counts)) if counts else apply("inverse_pool")
+    share = _per_value(builder, *(values[c] for c in counts)) if counts else apply("inverse_pool")
     gradient = apply("mul", apply("pooled_sum", gradient), share)
     if node.op == "pooled_variance":
         gradients.add(variance, gradient, Span.ROW)
         pooled = gradients.nodes.index(node._replace(op="pooled_mean"))
-        excess = apply("sub", new[mean], new[pooled])
+        excess = apply("sub", values[mean], values[pooled])
         gradient = apply("mul", excess, apply("add", gradient, gradient))
     gradients.add(mean, gradient, Span.ROW)
+
+
+# Each adds the terms that a node's gradient gives to its arguments'. Other nodes are element-wise.
+_DERIVATIVES: dict[str, Callable[[_Gradients, Node, int], None]] = {
+    "narrow": _through_narrow,
+    "first": _through_side,
+    "second": _through_side,
+    "join": _through_join,
+    "row_sum": _through_sum,
+    "mean": _through_moment,
+    "variance": _through_moment,
+    "pooled_mean": _through_pool,
+    "pooled_variance": _through_pool,
+}
 
 
 def _per_value(builder: Builder, total: int, count: int) -> int:
@@ -222,7 +262,7 @@ def _per_value(builder: Builder, total: int, count: int) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def _local_rule(node: Node, are_bool: tuple[bool, ...], which: tuple[int, ...]) -> Program:
-    """JAX's own derivative of one element-wise node, with respect to the arguments in `which`."""
+    """Returns JAX's derivative of an element-wise node, with respect to the arguments `which`."""
 
     def pull_back(*args_and_gradient: Any) -> Any:
         *args, gradient = args_and_gradient

@@ -15,7 +15,7 @@ from jax_norm._region.program import Builder, Program, Span, needed_for
 def by_channel(
     program: Program, per_channel: frozenset[str], is_pooled: bool, dtype: np.dtype
 ) -> Program:
-    """Returns the new program.
+    """Returns the program with statistics of single channels, and pools after them.
 
     Args:
       per_channel: The operands that are the same at all of a channel's positions.
@@ -23,20 +23,21 @@ def by_channel(
       dtype: That of the norm's input.
     """
     builder, new = Builder(), list[int]()
-    statistics: dict[str, int] = {}
-    means = program.having("mean")
+    statistics: dict[int, dict[str, int]] = {}  # By the node that a norm normalizes.
+    means = program.nodes_with_op("mean")
     for node in program.nodes:
         args = [new[arg] for arg in node.args]
         if node.op == "operand":
             span = Span.ROW if node.param in per_channel else Span.ELEMENT
             new.append(builder.add(node._replace(span=span)))
         elif node.op in ("count", "mean", "variance"):
-            statistics = statistics or _statistics(
-                builder, *args[:2], is_pooled=is_pooled, dtype=dtype
-            )
-            new.append(statistics[node.op])
+            if (total := node.args[0]) not in statistics:
+                statistics[total] = _statistics(
+                    builder, *args[:2], is_pooled=is_pooled, dtype=dtype
+                )
+            new.append(statistics[total][node.op])
         elif node.op == "center" and node.args[1] in means:
-            new.append(statistics["center"])
+            new.append(statistics[node.args[0]]["center"])
         else:
             new.append(builder.copy(node, args))
     return builder.finish({name: new[number] for name, number in program.results})
@@ -45,15 +46,14 @@ def by_channel(
 def _statistics(
     builder: Builder, total: int, mask: int | None = None, *, is_pooled: bool, dtype: np.dtype
 ) -> dict[str, int]:
-    """The norm's mean, variance, any count, and its input minus the mean, by their ops."""
+    """Returns the norm's mean, variance, any count, and its input minus the mean, by their ops."""
     apply = builder.apply
     # A channel whose mask selects nothing has the mean 0, whatever its shift is.
     value, shift = _without_shift(builder, total) if mask is None else (total, None)
     sources = (builder.nodes[number] for number in needed_for(builder.nodes, [value]))
     if sum(n.op == "operand" and n.span > Span.ROW for n in sources) > 1 and dtype != np.float32:
-        value = apply(
-            "narrow", value, param=dtype.name
-        )  # Backward may then keep it in their place.
+        # Backward may then keep the value in the place of its sources.
+        value = apply("narrow", value, param=dtype.name)
 
     counts = [] if mask is None else [apply("count", value, mask)]
     args = [value] if mask is None else [value, mask, *counts]

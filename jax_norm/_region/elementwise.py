@@ -43,15 +43,15 @@ def _round(x: Any, method: int) -> Any:
 
 
 def _with_gaussian_slope(function: Callable[..., Any], sign: int) -> Callable[..., Any]:
-    """From jax 0.12 on, the derivative of erf works on a float's bits, which a region cannot."""
-    own, factor = jax.custom_jvp(lambda x: function(x)), sign * 2 / math.sqrt(math.pi)
-    own.defjvps(lambda tangent, _, x: factor * (tangent * lax.exp(-lax.square(x))))
-    return own
+    """Gives erf or erfc a plain derivative. From jax 0.12 on, JAX's works on a float's bits."""
+    with_rule, factor = jax.custom_jvp(lambda x: function(x)), sign * 2 / math.sqrt(math.pi)
+    with_rule.defjvps(lambda tangent, _, x: factor * (tangent * lax.exp(-lax.square(x))))
+    return with_rule
 
 
 @jax.custom_jvp
 def rsqrt(x: Any) -> jax.Array:
-    """`lax.rsqrt`, with a derivative that stays finite for a tiny variance and epsilon.
+    """Computes `lax.rsqrt`, with a derivative that stays finite for a tiny variance.
 
     JAX's first forms the slope, which overflows below 1e-26, and only then meets a gradient of 0.
     """

@@ -34,6 +34,7 @@ REMAT3 = "RematTraced"  # What `jax.checkpoint` leaves under `jax_remat3`.
 _MAX_EQNS = 512
 
 _IDENTITIES = ("copy", "pvary")
+_ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 
 
 class Unsupported(Exception):
@@ -41,7 +42,7 @@ class Unsupported(Exception):
 
 
 def program_of(eqn: JaxprEqn) -> Program | None:
-    """A program whose operands "0", "1", ... are the equation's inputs, and whose result is "y".
+    """Returns a program from the equation's inputs "0", "1", ... to its result "y", or None.
 
     It has the marks that rounding.py describes.
     """
@@ -52,7 +53,7 @@ def program_of(eqn: JaxprEqn) -> Program | None:
 
 
 def trace(function: Callable[..., Any], are_bool: Sequence[bool]) -> Program:
-    """The program of a function of scalars, with its results named "0", "1", ..."""
+    """Returns the program of a function of scalars, with its results named "0", "1", ..."""
     types = [jax.ShapeDtypeStruct((), bool if is_bool else jnp.float32) for is_bool in are_bool]
     with without_a_mesh():  # Under one, a derivative also reshards its scalars.
         jaxpr = jax.make_jaxpr(function)(*types).jaxpr
@@ -66,13 +67,13 @@ def without_a_mesh() -> Any:
 
 
 def as_jaxpr(value: Any) -> Jaxpr | None:
-    """Before jax 0.11, a jaxpr with constants wraps one without."""
+    """Returns the value as a jaxpr, or None. Before jax 0.11, one with constants is a wrapper."""
     jaxpr = value if isinstance(value, Jaxpr) else getattr(value, "jaxpr", None)
     return jaxpr if isinstance(jaxpr, Jaxpr) else None
 
 
 def name_of(eqn: JaxprEqn) -> str:
-    """Its primitive's name. Under `jax_remat3`, some operations are objects in one primitive."""
+    """Returns its primitive's name. Under `jax_remat3`, that may be an object's class."""
     return type(eqn.params["_prim"]).__name__ if "_prim" in eqn.params else eqn.primitive.name
 
 
@@ -96,7 +97,7 @@ def count_eqns(jaxpr: Jaxpr) -> int:
 
 
 def is_plain_jit(eqn: JaxprEqn) -> bool:
-    """Whether it is a `jit` that promises nothing more than its body does."""
+    """Returns whether it is a `jit` that promises nothing more than its body does."""
     if eqn.primitive.name != "jit":
         return False
     params = eqn.params
@@ -107,7 +108,7 @@ def is_plain_jit(eqn: JaxprEqn) -> bool:
 
 
 def is_offloaded(eqn: JaxprEqn) -> bool:
-    """Whether `compute_on` has placed it. From jax 0.12 on, that is a primitive of its own."""
+    """Returns whether `compute_on` has placed it. From jax 0.12 on, that is a primitive."""
     return getattr(eqn.ctx, "compute_type", None) is not None
 
 
@@ -159,54 +160,69 @@ def _call(builder: Builder, jaxpr: Jaxpr, args: Sequence[int], depth: int) -> li
 
 
 def _apply(builder: Builder, eqn: JaxprEqn, args: list[int], depth: int) -> list[int]:
-    name = "add" if eqn.primitive.name == "add_any" else eqn.primitive.name
+    """Adds the equation's nodes, and returns its results. `depth` limits the rules it follows."""
     if eqn.effects or not eqn.outvars or not has_default_accuracy(eqn):
         raise Unsupported
     if not all(have_one_context(eqn, e) for jaxpr in inner_jaxprs(eqn) for e in jaxpr.eqns):
         raise Unsupported
     if is_plain_jit(eqn):
         return _call(builder, inner_jaxprs(eqn)[0], args, depth)
-    # On a mesh, the derivatives of jax 0.12 have sums over no axes.
-    if name in _IDENTITIES or (name == "reduce_sum" and not eqn.params["axes"]):
+    if _keeps_values(eqn):
         return args
-
-    result: Any = eqn.outvars[0].aval
-    if name == "broadcast_in_dim":
-        dimensions = tuple(eqn.params["broadcast_dimensions"])
-        if len(args) != 1 or dimensions != tuple(range(result.ndim - len(dimensions), result.ndim)):
-            raise Unsupported
-        return args
-    dtypes = [_dtype(var) for var in (*eqn.invars, *eqn.outvars)]
-    is_usual = len(eqn.outvars) == 1 or name == "custom_jvp_call"
-    if not is_usual or not _is_one_of(dtypes[-1], DTYPES):
+    if eqn.primitive.name == "custom_jvp_call":
+        return _apply_custom(builder, eqn, args, depth)
+    if len(eqn.outvars) != 1 or not _is_one_of(_dtype(eqn.outvars[0]), DTYPES):
         raise Unsupported
-    if name == "convert_element_type":
-        return [_cast(builder, args[0], *dtypes)]
+    if eqn.primitive.name == "convert_element_type":
+        return [_cast(builder, args[0], _dtype(eqn.invars[0]), _dtype(eqn.outvars[0]))]
     if eqn.primitive is round_p:
         return [builder.apply("narrow", *args, param=eqn.params["dtype"].name)]
-    # Arithmetic on FP8 would have to round after each step.
+    return [_apply_from_table(builder, eqn, args)]
+
+
+def _keeps_values(eqn: JaxprEqn) -> bool:
+    """Returns whether the equation gives its arguments, at most broadcast as NumPy would."""
+    name = eqn.primitive.name
+    if name == "broadcast_in_dim":
+        axes, rank = tuple(eqn.params["broadcast_dimensions"]), len(eqn.params["shape"])
+        return len(eqn.invars) == 1 and axes == tuple(range(rank - len(axes), rank))
+    # On a mesh, the derivatives of jax 0.12 have sums over no axes.
+    return name in _IDENTITIES or (name == "reduce_sum" and not eqn.params["axes"])
+
+
+def _dtype_of_arithmetic(eqn: JaxprEqn) -> np.dtype:
+    """Returns the dtype of its last result. Arithmetic on FP8 would have to round at each step."""
+    dtypes = [_dtype(var) for var in (*eqn.invars, *eqn.outvars)]
     if not all(_is_one_of(dtype, (*FLOATS, np.dtype(bool))) for dtype in dtypes):
         raise Unsupported
+    return dtypes[-1]
 
-    is_bool, coarse = result.dtype == bool, result.dtype == jnp.bfloat16
-    if name == "custom_jvp_call":
-        custom = _custom(eqn, depth)
-        results = (dataclasses.replace(custom, index=i) for i in range(len(eqn.outvars)))
-        nodes = [builder.apply("custom", *args, param=own, coarse=coarse) for own in results]
-        if all(_is_exact(node.op) for node in custom.value.nodes):
-            return nodes
-        return [
-            rounding.marked(builder, node, _dtype(var).name)
-            for node, var in zip(nodes, eqn.outvars, strict=True)
-        ]
+
+def _apply_custom(builder: Builder, eqn: JaxprEqn, args: list[int], depth: int) -> list[int]:
+    coarse = _dtype_of_arithmetic(eqn) == jnp.bfloat16
+    custom, nodes = _custom(eqn, depth), []
+    is_exact = all(_is_exact(node.op) for node in custom.value.nodes)
+    for index, var in enumerate(eqn.outvars):
+        param = dataclasses.replace(custom, index=index)
+        node = builder.apply("custom", *args, param=param, coarse=coarse)
+        nodes.append(node if is_exact else rounding.marked(builder, node, _dtype(var).name))
+    return nodes
+
+
+def _apply_from_table(builder: Builder, eqn: JaxprEqn, args: list[int]) -> int:
+    name, dtype = (
+        "add" if eqn.primitive.name == "add_any" else eqn.primitive.name,
+        _dtype_of_arithmetic(eqn),
+    )
     if name not in TABLE or (name == "select_n" and len(args) != 3):
         raise Unsupported
-    if is_bool and name in ("add", "mul", "max", "min"):
-        name = "or" if name in ("add", "max") else "and"
+    is_bool, coarse = dtype == np.bool_, dtype == jnp.bfloat16
+    name = _ON_BOOLS.get(name, name) if is_bool else name
     key = TABLE[name].param
-    param = key and int(eqn.params[key])
-    node = builder.apply(name, *args, param=param, is_bool=is_bool, coarse=coarse)
-    return [node if _is_exact(name) else rounding.marked(builder, node, result.dtype.name)]
+    node = builder.apply(
+        name, *args, param=key and int(eqn.params[key]), is_bool=is_bool, coarse=coarse
+    )
+    return node if _is_exact(name) else rounding.marked(builder, node, dtype.name)
 
 
 def _is_exact(op: str) -> bool:
@@ -219,7 +235,7 @@ def _is_one_of(dtype: Any, dtypes: Sequence[np.dtype]) -> bool:
 
 
 def _cast(builder: Builder, value: int, source: Any, target: np.dtype) -> int:
-    """Whatever makes an integer is unsupported, so an integer here is a constant from outside."""
+    """Adds a cast. An integer here is a constant, since whatever computes one is unsupported."""
     if source == target:
         return value
     zero, one = builder.constant(0), builder.constant(1)
@@ -284,7 +300,7 @@ def _same_value(*programs: Program) -> bool:
     builder = Builder()
     unrounded = (dataclasses.replace(p, nodes=tuple(map(_as_mark, p.nodes))) for p in programs)
     results = (builder.inline(rounding.settled(p, decides=False), {}) for p in unrounded)
-    return len({(*own.values(),) for own in results}) == 1
+    return len({(*values.values(),) for values in results}) == 1
 
 
 def _as_mark(node: Node) -> Node:
@@ -293,7 +309,7 @@ def _as_mark(node: Node) -> Node:
 
 
 def _rule_of(eqn: JaxprEqn) -> Jaxpr:
-    """A custom_jvp's rule, from the arguments and their tangents to the value and its tangent."""
+    """Returns a custom_jvp's rule, from arguments and tangents to the value and its tangent."""
     (body,) = inner_jaxprs(eqn)
     outvars = [Var(var.aval) for var in eqn.outvars]  # Its own may be dropped ones.
     call = eqn.replace(invars=[*body.invars], outvars=outvars)

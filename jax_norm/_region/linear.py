@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from jax_norm._region.program import POOLS, REDUCTIONS, Builder, Node, Program, Span, needed_for
+from jax_norm._region.program import POOLS, Builder, Node, Program, Span, needed_for
+from jax_norm._region.reductions import REDUCTIONS
 
 _LARGEST = float(np.finfo(np.float32).max)
 
 _FACTORS, _SHIFTS = ("mul", "div", "neg", "widen"), ("add", "sub")
-_Step = tuple[Any, ...]  # An op, and any further argument of it.
+_Peeled = tuple[Any, ...]  # An op, and any further argument of it.
 
 # A sum of products. It maps each total, or None for 1, to the node that it multiplies.
 _Terms = dict[int | None, int]
@@ -58,8 +59,10 @@ def factor_sums(program: Program, variance: str | None, is_pooled: bool) -> Prog
       is_pooled: Whether several rows share their statistics.
     """
     builder, nodes, new = Builder(), program.nodes, list[int]()
-    waiting = program.following(program.having(*REDUCTIONS, *POOLS))
-    summed = needed_for(nodes, (nodes[number].args[0] for number in program.having("row_sum")))
+    waiting = program.following(program.nodes_with_op(*REDUCTIONS, *POOLS))
+    summed = needed_for(
+        nodes, (nodes[number].args[0] for number in program.nodes_with_op("row_sum"))
+    )
     terms: dict[int, _Terms] = {}
 
     def terms_of(number: int) -> _Terms:
@@ -94,12 +97,14 @@ def _apply_to_terms(
     """Returns a node's terms. `linear` has those of each argument that it is linear in."""
     zero, one, result = builder.constant(0), builder.constant(1), _Terms()
     for total in dict.fromkeys(total for terms in linear.values() for total in terms):
-        own = [linear[i].get(total, zero) if i in linear else arg for i, arg in enumerate(args)]
+        its_args = [
+            linear[i].get(total, zero) if i in linear else arg for i, arg in enumerate(args)
+        ]
         neutral = {"add": zero, "mul": one}.get(node.op)
-        if neutral in own:
-            result[total] = own[own[0] == neutral]
+        if neutral in its_args:
+            result[total] = its_args[its_args[0] == neutral]
         else:
-            result[total] = builder.copy(node, own)
+            result[total] = builder.copy(node, its_args)
     return result
 
 
@@ -149,15 +154,15 @@ def _row_sum(builder: Builder, value: int, shares_sums: bool) -> int:
         return _scale(builder, apply("div", value, apply("inverse_width")), steps)
     if shares_sums and nodes[value].op == "mul":
         for one, other in itertools.permutations(nodes[value].args):
-            deviation, own = _peel(nodes, one, _FACTORS + _SHIFTS)
+            deviation, factors = _peel(nodes, one, _FACTORS + _SHIFTS)
             if nodes[deviation].op == "center":
                 other, more = _peel(nodes, other, _FACTORS)
                 total = apply("row_sum", apply("mul", deviation, other))
-                return _scale(builder, total, own + more + steps, apply("row_sum", other))
+                return _scale(builder, total, factors + more + steps, apply("row_sum", other))
     return _scale(builder, apply("row_sum", value), steps)
 
 
-def _scale(builder: Builder, total: int, steps: list[_Step], weight: int | None = None) -> int:
+def _scale(builder: Builder, total: int, steps: list[_Peeled], weight: int | None = None) -> int:
     """Applies steps to a sum instead of to its terms. A shift counts `weight` times."""
     for op, *factor in steps:
         if op in _SHIFTS:
@@ -168,9 +173,9 @@ def _scale(builder: Builder, total: int, steps: list[_Step], weight: int | None 
     return total
 
 
-def _peel(nodes: Sequence[Node], value: int, ops: tuple[str, ...]) -> tuple[int, list[_Step]]:
+def _peel(nodes: Sequence[Node], value: int, ops: tuple[str, ...]) -> tuple[int, list[_Peeled]]:
     """Returns a node before its last steps, of those ops, that are the same in the whole row."""
-    steps: list[_Step] = []
+    steps: list[_Peeled] = []
     while nodes[value].span > Span.ROW and nodes[value].op in ops:
         inner, *factor = nodes[value].args
         if nodes[value].op in ("mul", "add") and nodes[inner].span <= Span.ROW:

@@ -19,11 +19,11 @@ def _round(x: jax.Array, *, dtype: np.dtype) -> jax.Array:
     if dtype == jnp.bfloat16:  # This takes fewer instructions, which matters to small calls.
         word = jax.lax.bitcast_convert_type(x.astype(dtype), jnp.uint16).astype(jnp.uint32) << 16
         return jax.lax.bitcast_convert_type(word, jnp.float32).astype(x.dtype)
-    own, narrow = jnp.finfo(x.dtype), jnp.finfo(dtype)
-    rounded = jax.lax.reduce_precision(x, own.nexp, narrow.nmant)
+    wide, narrow = jnp.finfo(x.dtype), jnp.finfo(dtype)
+    rounded = jax.lax.reduce_precision(x, wide.nexp, narrow.nmant)
     # Below the normal range the spacing is constant, and adding a large number rounds to it.
-    large = x.dtype.type(1.5 * float(narrow.smallest_subnormal) / float(own.eps))
-    subnormal = jax.lax.reduce_precision(x + large, own.nexp - 1, own.nmant) - large
+    large = x.dtype.type(1.5 * float(narrow.smallest_subnormal) / float(wide.eps))
+    subnormal = jax.lax.reduce_precision(x + large, wide.nexp - 1, wide.nmant) - large
     rounded = jnp.where(abs(x) < float(narrow.tiny), jnp.copysign(subnormal, x), rounded)
     return jnp.where(abs(rounded) > float(narrow.max), rounded * jnp.inf, rounded)
 

@@ -1,7 +1,7 @@
 """The description of a region: a list of nodes, each of which computes one value.
 
-All arithmetic is float32, and shapes play no part. So equal layers have equal programs, which lets
-them share every cached trace and kernel.
+All arithmetic has one dtype, which on the kernels is float32, and shapes play no part. So equal
+layers have equal programs, which lets them share every cached trace and kernel.
 
 A *row* is what one reduction runs over. For layer and RMS norm, those are the normalized axes. For
 batch, group and instance norm, they are the positions of one channel.
@@ -10,9 +10,13 @@ batch, group and instance norm, they are the positions of one channel.
 import dataclasses
 import enum
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
+
+from jax_norm._region.arrays import FLOAT32
+from jax_norm._region.pairs import PAIR_STEPS, Pairing
+from jax_norm._region.reductions import REDUCTIONS
 
 
 class Span(enum.IntEnum):
@@ -32,7 +36,7 @@ class Node(NamedTuple):
     | op | param | value |
     | --- | --- | --- |
     | operand | its name | an array from outside |
-    | constant | a float32's bits, or a bool | that number |
+    | constant | a float64's bits, or a bool | that number |
     | inverse_width | | 1 / the number of columns |
     | narrow | a dtype's name | the argument, rounded to that dtype |
     | may_round | a dtype's name | the argument, which its author rounded. See rounding.py. |
@@ -48,6 +52,7 @@ class Node(NamedTuple):
     | first, second | | that column of each pair |
     | join | | the two arguments in the columns of each pair, and 0 in the other columns |
     | is_paired | | whether the column belongs to a pair |
+    | is_kept | a `Dropout` | from the two words of the row's seed, whether the element stays |
 
     A *pool* is the rows that share their statistics, such as a group's channels. Under a mask,
     `pooled_mean` and `pooled_variance` also take the count and the pooled count.
@@ -61,25 +66,12 @@ class Node(NamedTuple):
     coarse: bool = False  # Its author computed it in bfloat16, so an approximation is exact enough.
 
 
-REDUCTIONS = ("row_sum", "row_max", "mean", "variance", "count")
 POOLS = ("pooled_mean", "pooled_variance", "pooled_count", "pooled_sum")
 _SPANS = {
-    **dict.fromkeys(REDUCTIONS + POOLS, Span.ROW),
+    **dict.fromkeys([*REDUCTIONS, *POOLS], Span.ROW),
     **dict.fromkeys(("first", "second"), Span.PAIR),
-    **dict.fromkeys(("join", "is_paired"), Span.ELEMENT),
+    **dict.fromkeys(("join", "is_paired", "is_kept"), Span.ELEMENT),
 }
-
-
-@dataclasses.dataclass(frozen=True)
-class Pairing:
-    """The pairs of columns that a rotary position embedding (RoPE) turns together.
-
-    They are among the first `columns`. Column i is paired with i ^ 1 if they are `interleaved`, and
-    otherwise with i + columns / 2.
-    """
-
-    interleaved: bool
-    columns: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,28 +85,39 @@ class Program:
         return {str(node.param): i for i, node in enumerate(self.nodes) if node.op == "operand"}
 
     def exact(self) -> "Program":
-        """The same program with no node marked coarse, and so the same for every dtype."""
+        """Returns the program with no node marked coarse, which is the same for every dtype."""
         return dataclasses.replace(self, nodes=tuple(n._replace(coarse=False) for n in self.nodes))
 
     def only(self, names: Iterable[str]) -> "Program":
-        """The program that computes just those results."""
+        """Returns the program that computes just those results."""
         results = dict(self.results)
-        return self.giving({name: results[name] for name in names})
+        return self.with_results({name: results[name] for name in names})
 
-    def giving(
+    def with_results(
         self, results: Mapping[str, int], known: Mapping[int, str] | None = None
     ) -> "Program":
-        """The program whose results are these nodes. The `known` nodes become named operands."""
+        """Returns the program whose results are these nodes. `known` ones become operands."""
         nodes = list(self.nodes)
         for number, name in (known or {}).items():
             nodes[number] = Node("operand", (), name, nodes[number].span, nodes[number].is_bool)
         return _prune(nodes, results, self.pairing)
 
-    def having(self, *ops: str) -> list[int]:
+    def renamed(self, names: Mapping[str, str]) -> "Program":
+        """Returns the program with new names for some of its operands and results."""
+        nodes = tuple(
+            node._replace(param=names.get(str(node.param), node.param))
+            if node.op == "operand"
+            else node
+            for node in self.nodes
+        )
+        results = tuple((names.get(name, name), number) for name, number in self.results)
+        return Program(nodes, results, self.pairing)
+
+    def nodes_with_op(self, *ops: str) -> list[int]:
         return [number for number, node in enumerate(self.nodes) if node.op in ops]
 
     def following(self, sources: Iterable[int]) -> set[int]:
-        """Those nodes, and all that depend on them."""
+        """Returns those nodes, and all that depend on them."""
         found = set(sources)
         for number, node in enumerate(self.nodes):
             if found.intersection(node.args):
@@ -152,11 +155,14 @@ class Builder:
     def operand(self, name: str, span: Span = Span.ELEMENT, is_bool: bool = False) -> int:
         return self.add(Node("operand", (), name, span, is_bool))
 
-    def constant(self, value: Any) -> int:
+    def constant(self, value: Any, dtype: np.dtype = FLOAT32) -> int:
+        """Adds a bool, or a number that is rounded to the dtype of the arithmetic."""
         if np.asarray(value).dtype == bool:
             return self.add(Node("constant", (), bool(value), is_bool=True))
         with np.errstate(over="ignore"):  # Bits, unlike floats, tell -0 from 0 and equal a NaN.
-            return self.add(Node("constant", (), int(np.float32(value).view(np.uint32))))
+            return self.add(
+                Node("constant", (), int(np.float64(dtype.type(value)).view(np.uint64)))
+            )
 
     def apply(
         self, op: str, *args: int, param: Any = None, is_bool: bool = False, coarse: bool = False
@@ -174,7 +180,7 @@ class Builder:
         return self.add(Node(op, args, param, span, is_bool, coarse))
 
     def copy(self, node: Node, args: Sequence[int], coarse: bool = False) -> int:
-        """A node of another program, on other arguments."""
+        """Adds a node of another program, on other arguments."""
         if not node.args:
             return self.add(node)
         coarse |= node.coarse
@@ -212,15 +218,15 @@ def numbered(values: Iterable[Any], prefix: str = "") -> dict[str, Any]:
     return {f"{prefix}{i}": value for i, value in enumerate(values)}
 
 
-def value_of(constant: Node) -> Any:
-    bits: Any = constant.param
-    return np.bool_(bits) if constant.is_bool else np.uint32(bits).view(np.float32)
+def value_of(constant: Node) -> np.bool_ | np.float64:
+    bits = np.uint64(cast(int, constant.param))
+    return np.bool_(bits) if constant.is_bool else bits.view(np.float64)
 
 
 def needed_for(
     nodes: Sequence[Node], results: Iterable[int], known: Iterable[int] = ()
 ) -> set[int]:
-    """The nodes that the results depend on, not looking behind those that are `known`."""
+    """Returns the nodes that the results depend on, not looking behind those that are `known`."""
     needed, known, pending = set(), set(known), list(results)
     while pending:
         if (number := pending.pop()) not in needed:
@@ -230,7 +236,7 @@ def needed_for(
 
 
 def without_rules(program: Program) -> Program:
-    """The same values, for a program that will not be differentiated."""
+    """Returns the program with each custom function inlined, for one that is only evaluated."""
     builder = Builder()
     return builder.finish(builder.inline(program, {}, keep_rules=False), program.pairing)
 
@@ -238,6 +244,6 @@ def without_rules(program: Program) -> Program:
 def _prune(nodes: Sequence[Node], results: Mapping[str, int], pairing: Pairing | None) -> Program:
     new = {old: i for i, old in enumerate(sorted(needed_for(nodes, results.values())))}
     kept = tuple(nodes[old]._replace(args=tuple(new[a] for a in nodes[old].args)) for old in new)
-    has_pairs = any(node.op in ("first", "second", "join", "is_paired") for node in kept)
+    has_pairs = any(node.op in PAIR_STEPS for node in kept)
     named = tuple((name, new[number]) for name, number in results.items())
     return Program(kept, named, pairing if has_pairs else None)

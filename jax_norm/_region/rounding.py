@@ -13,7 +13,6 @@ from collections.abc import Collection, Sequence
 
 from jax_norm._region.elementwise import TABLE, Edge
 from jax_norm._region.program import (
-    REDUCTIONS,
     Builder,
     Custom,
     Node,
@@ -21,6 +20,7 @@ from jax_norm._region.program import (
     needed_for,
     value_of,
 )
+from jax_norm._region.reductions import REDUCTIONS
 
 _OF_SIGNS = ("sign", "abs")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "max", "min")

@@ -12,11 +12,13 @@ from typing import Any
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
+from jax_norm._primitive import marker
 from jax_norm._region import from_jaxpr
+from jax_norm._region.dropout import SEED_DTYPE
 from jax_norm._region.from_jaxpr import DTYPES
 from jax_norm._rewrite import steps
 from jax_norm._rewrite.graph import Graph, variables
-from jax_norm._rewrite.steps import Kind, shape, size
+from jax_norm._rewrite.steps import StepKind, shape, size
 
 MAX_STEPS = 96
 _MAX_NORMS = 2
@@ -27,10 +29,11 @@ _MAX_PASSED = 128
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
-    kinds: frozenset[Kind]
+    kinds: frozenset[StepKind]
     steps: int = MAX_STEPS
     takes_shared: bool = True  # Whether it may take an upstream step whose value has another use.
     banned: frozenset[JaxprEqn] = frozenset()
+    only: frozenset[JaxprEqn] | None = None  # If it is given, all other equations are banned.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Selection:
 
 
 def absorb(graph: Graph, norm: JaxprEqn, limits: Limits) -> Selection:
-    """The equations can be replaced by one, which takes their inputs and gives their values."""
+    """Returns equations around the norm that one can replace, with the same inputs and values."""
     while True:
         growth = _Growth(graph, norm, limits)
         growth.grow_upstream([norm], limits.takes_shared)
@@ -60,13 +63,19 @@ def results_of(graph: Graph, eqns: Collection[JaxprEqn]) -> list[Any]:
     return [var for eqn in eqns for var in eqn.outvars if graph.is_used_outside(var, eqns)]
 
 
+def _rows_shape(norm: JaxprEqn) -> tuple[int, ...]:
+    region = marker.region_of(norm)
+    assert region is not None
+    return steps.rows_shape(region)
+
+
 class _Growth:
     def __init__(self, graph: Graph, norm: JaxprEqn, limits: Limits) -> None:
         self.graph, self.norm, self.limits = graph, norm, limits
-        self.y: Any = norm.outvars[0]
-        self.is_row = self._kind(norm) == Kind.NORM
-        self.shape = steps.rows_shape(norm) if self.is_row else shape(self.y)
-        self.taken: dict[JaxprEqn, Kind] = {norm: Kind.NORM}
+        self.y = norm.outvars[0]
+        self.is_row = self._kind(norm) == StepKind.NORM
+        self.shape = _rows_shape(norm)
+        self.taken: dict[JaxprEqn, StepKind] = {norm: StepKind.NORM}
         self.upstream: set[JaxprEqn] = set()
         self.given_back: set[JaxprEqn] = set()
 
@@ -82,7 +91,7 @@ class _Growth:
                 if eqn is None or eqn in self.taken or size(var) != size(self.y):
                     continue
                 kind = self._kind_if_it_fits(eqn)
-                if kind not in (Kind.ELEMENTWISE, Kind.RESHAPE) or not (
+                if kind not in (StepKind.ELEMENTWISE, StepKind.RESHAPE) or not (
                     wholes := self._wholes(eqn)
                 ):
                     continue
@@ -118,7 +127,7 @@ class _Growth:
                 break
             elif not is_late and (kind := self._kind_downstream(eqn, values)):
                 self.taken[eqn] = kind
-                (late if kind == Kind.MAXIMUM else values).update(eqn.outvars)
+                (late if kind == StepKind.MAXIMUM else values).update(eqn.outvars)
             else:
                 late.update(eqn.outvars)
                 passed += 1
@@ -137,37 +146,39 @@ class _Growth:
         from_norms: set[JaxprEqn] = set()
         for eqn in order:
             sources = [self.graph.producer(var) for var in eqn.invars]
-            if self.taken[eqn] == Kind.NORM or from_norms.intersection(sources):
+            if self.taken[eqn] == StepKind.NORM or from_norms.intersection(sources):
                 from_norms.add(eqn)
             is_first = eqn in self.upstream and sources[0] not in self.taken
-            if is_first and self.taken[eqn] == Kind.RESHAPE:
+            if is_first and self.taken[eqn] == StepKind.RESHAPE:
                 del self.taken[eqn]
         for eqn in reversed(order):
             users = (user for var in eqn.outvars for user in self.graph.users(var))
-            if self.taken.get(eqn, Kind.NORM) == Kind.NORM or any(u in self.taken for u in users):
+            if self.taken.get(eqn, StepKind.NORM) == StepKind.NORM or any(
+                u in self.taken for u in users
+            ):
                 continue
             if eqn not in from_norms or not self._is_worth_writing(eqn):
                 del self.taken[eqn]
                 self.given_back.add(eqn)
 
     def unwritable(self) -> set[JaxprEqn]:
-        """The steps with a value that is used outside, but that the kernel cannot write."""
+        """Returns the steps with a value that is used outside, but that the kernel cannot write."""
         results = results_of(self.graph, self.taken)
         eqns = {self.graph.producer(var) for var in results if not self._can_write(var)}
-        return {e for e in eqns if e and self.taken[e] not in (Kind.NORM, Kind.MAXIMUM)}
+        return {e for e in eqns if e and self.taken[e] not in (StepKind.NORM, StepKind.MAXIMUM)}
 
     def _is_worth_writing(self, eqn: JaxprEqn) -> bool:
-        """For a step whose values only leave the region."""
+        """Returns whether to keep a step whose values only leave the region."""
         kind, (var, *_) = self.taken[eqn], eqn.outvars
-        if kind == Kind.MAXIMUM:
+        if kind == StepKind.MAXIMUM:
             return any(self._can_write(result) for result in results_of(self.graph, self.taken))
         if not self._can_write(var):
             return False
         if steps.dtype(var).itemsize > steps.dtype(self.y).itemsize and self._is_only_summed(var):
             return False
-        if kind != Kind.ELEMENTWISE:  # RoPE may end on a reshape.
-            source: Any = self.graph.producer(eqn.invars[0])
-            return Kind.COLUMNS in (kind, self.taken.get(source))
+        if kind != StepKind.ELEMENTWISE:  # RoPE may end on a reshape.
+            source = self.graph.producer(eqn.invars[0])
+            return StepKind.COLUMNS in (kind, source and self.taken.get(source))
         step, sources = steps.step_of(self.graph, eqn), variables(eqn)
         op = step and step.only_op()
         if op == "widen":  # Only as the one way in which the norm's own output is written.
@@ -176,7 +187,7 @@ class _Growth:
         return op != "stop_gradient" and bool(step and step.program and len(step.program.nodes) > 1)
 
     def _is_only_summed(self, var: Any) -> bool:
-        """Whether XLA would never write the value, as in a loss. It would fuse it into the sums."""
+        """Returns whether XLA would never write the value, but fuse it into sums, as in a loss."""
         values = [var]
         for value in values:
             users = self.graph.users(value)
@@ -187,34 +198,39 @@ class _Growth:
         return True
 
     def _can_write(self, var: Any) -> bool:
-        """A kernel's results are never weakly typed."""
+        """Returns whether a kernel can give the value. Its results are never weakly typed."""
         is_float = steps.dtype(var) != np.bool_ and not var.aval.weak_type
         return size(var) == size(self.y) and is_float
 
     def _is_stored(self, var: Any) -> bool:
-        """Whether the array is in memory whatever the region takes."""
+        """Returns whether the array is in memory whatever the region takes."""
         return self.graph.producer(var) is None or len(self.graph.users(var)) > 1
 
     def _wholes(self, eqn: JaxprEqn) -> set[Any]:
-        """Its inputs of x's size that are no broadcasts."""
-        if self._kind(eqn) == Kind.RESHAPE:
+        """Returns its inputs of x's size that are no broadcasts."""
+        if self._kind(eqn) == StepKind.RESHAPE:
             return set(variables(eqn))
         sources = (steps.source_of(self.graph, eqn, i)[0] for i in range(len(eqn.invars)))
         return {v for v in sources if size(v) == size(self.y) and not isinstance(v, Literal)}
 
-    def _kind(self, eqn: JaxprEqn) -> Kind | None:
+    def _kind(self, eqn: JaxprEqn) -> StepKind | None:
         step = steps.step_of(self.graph, eqn)
         return step.kind if step and step.kind in self.limits.kinds else None
 
-    def _kind_downstream(self, eqn: JaxprEqn, values: set[Any]) -> Kind | None:
-        own = [var for var in variables(eqn) if var in values]
-        kind = self._kind_if_it_fits(eqn) if own else None
-        if kind in (Kind.ELEMENTWISE, Kind.NORM):  # The region's own values are never broadcast.
-            return kind if all(shape(var) == shape(eqn.outvars[0]) for var in own) else None
-        return kind if len(own) == len(eqn.invars) else None
+    def _kind_downstream(self, eqn: JaxprEqn, values: set[Any]) -> StepKind | None:
+        inner = [var for var in variables(eqn) if var in values]
+        kind = self._kind_if_it_fits(eqn) if inner else None
+        if kind in (
+            StepKind.ELEMENTWISE,
+            StepKind.NORM,
+        ):  # The region's values are never broadcast.
+            return kind if all(shape(var) == shape(eqn.outvars[0]) for var in inner) else None
+        return kind if len(inner) == len(eqn.invars) else None
 
-    def _kind_if_it_fits(self, eqn: JaxprEqn) -> Kind | None:
+    def _kind_if_it_fits(self, eqn: JaxprEqn) -> StepKind | None:
         if eqn in self.limits.banned or len(self.taken) > self.limits.steps:
+            return None
+        if self.limits.only is not None and eqn not in self.limits.only:
             return None
         if not from_jaxpr.have_one_context(eqn, self.norm):
             return None
@@ -222,35 +238,38 @@ class _Growth:
             return None
         if len(eqn.outvars) == 0 or (kind := self._kind(eqn)) is None:
             return None
-        if kind == Kind.MAXIMUM:
+        if kind == StepKind.MAXIMUM:
             (var,), axes = eqn.invars, eqn.params["axes"]
             is_over_rows = shape(var) == self.shape and len(self.shape) - 1 in axes
             is_whole = self._can_write(var) and len(axes) == len(shape(var))
             return kind if (is_over_rows and self._can_write(var)) or is_whole else None
         if not all(map(self._lies_like_y, eqn.outvars)):
             return None
-        if kind == Kind.NORM:
-            has_room = list(self.taken.values()).count(Kind.NORM) < _MAX_NORMS
-            if not has_room or steps.rows_shape(eqn) != self.shape:
+        if kind == StepKind.NORM:
+            has_room = list(self.taken.values()).count(StepKind.NORM) < _MAX_NORMS
+            if not has_room or _rows_shape(eqn) != self.shape:
                 return None
-        return kind if kind in (Kind.RESHAPE, Kind.COLUMNS) or self._can_read(eqn) else None
+        return kind if kind in (StepKind.RESHAPE, StepKind.COLUMNS) or self._can_read(eqn) else None
 
     def _lies_like_y(self, var: Any) -> bool:
-        """Whether it is y reshaped, or some columns of y, and is sharded as y is."""
-        lead, own, y = len(self.shape) - 1, var.aval, self.y.aval
-        has_same_rows = own.shape[:lead] == self.shape[:lead] and len(own.shape) > lead
-        is_part = Kind.COLUMNS in self.limits.kinds and has_same_rows and 0 < own.size < y.size
-        if own.dtype not in DTYPES or not (own.size == y.size or is_part):
+        """Returns whether it is y reshaped, or some columns of y, and is sharded as y is."""
+        lead, sizes = len(self.shape) - 1, shape(var)
+        has_same_rows = sizes[:lead] == self.shape[:lead] and len(sizes) > lead
+        is_part = (
+            StepKind.COLUMNS in self.limits.kinds and has_same_rows and 0 < size(var) < size(self.y)
+        )
+        if steps.dtype(var) not in DTYPES or not (size(var) == size(self.y) or is_part):
             return False
         split = steps.split_axes(var), steps.split_axes(self.y)
         is_sharded_alike = split[0] == split[1] and (has_same_rows or not split[0])
-        return is_sharded_alike and own.manual_axis_type == y.manual_axis_type
+        return is_sharded_alike and steps.varies_alike(var, self.y)
 
     def _can_read(self, eqn: JaxprEqn) -> bool:
         output = shape(eqn.outvars[0])
         for index in range(len(eqn.invars)):
             source, view = steps.source_of(self.graph, eqn, index)
-            if not steps.is_constant(source) and steps.dtype(source) not in DTYPES:
+            is_seed = marker.region_of(eqn) and steps.dtype(source) == SEED_DTYPE
+            if not (steps.is_constant(source) or is_seed or steps.dtype(source) in DTYPES):
                 return False
             if size(eqn.outvars[0]) == size(self.y) and not steps.regroup(view, output, self.shape):
                 return False

@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jax_norm._region.from_jaxpr import name_of
 from jax_norm._rewrite.graph import Graph
-from jax_norm._rewrite.steps import have_one_type, size
+from jax_norm._rewrite.steps import have_one_type, shape, size
 
 _CONSTRAINT = "sharding_constraint"
 _TYPED_NAME = "CheckpointName"  # Under `jax_remat3`. It records its array's type.
@@ -50,7 +50,7 @@ class AnnotatedGraph(Graph):
         self._originals[joined] = [*self._originals.pop(source, [source]), annotation]
 
     def replace(self, old: Collection[JaxprEqn], new: list[JaxprEqn]) -> bool:
-        """Also returns False if a sharding constraint would have no result to go on."""
+        """Replaces as `Graph` does. Fails too if a sharding constraint would lose its value."""
         results = [var for eqn in new for var in eqn.outvars]
         results.sort(key=lambda var: not self.is_used_outside(var, old))
         gone = [var for eqn in old for var in eqn.outvars if not self.is_used_outside(var, old)]
@@ -71,7 +71,7 @@ class AnnotatedGraph(Graph):
         return True
 
     def annotated(self) -> list[JaxprEqn]:
-        """The equations, with the annotations among them again."""
+        """Returns the equations, with the annotations among them again."""
         result: list[JaxprEqn] = []
         for eqn in self.eqns():
             outvars = []
@@ -89,5 +89,7 @@ class AnnotatedGraph(Graph):
 
 
 def _fits(annotation: JaxprEqn, var: Any) -> bool:
-    own: Any = annotation.outvars[0].aval
-    return own == var.aval if name_of(annotation) == _TYPED_NAME else own.shape == var.aval.shape
+    (named,) = annotation.outvars
+    return (
+        named.aval == var.aval if name_of(annotation) == _TYPED_NAME else shape(named) == shape(var)
+    )

@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_norm._ops import cost, marker
-from jax_norm._primitive import debugging
+from jax_norm._cost.regions import count_mapped
+from jax_norm._primitive import debugging, marker
 from jax_norm._rewrite import report
 from jax_norm._rewrite.graph import all_eqns
 from jax_norm._rewrite.report import Report
@@ -62,7 +62,7 @@ def fuse(fn: Callable[P, R]) -> Callable[P, R]:
 
 
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
-    """A printable table of the norms in `accelerate(fn)(*args, **kwargs)`.
+    """Returns a printable table of the norms in `accelerate(fn)(*args, **kwargs)`.
 
     Each row has a norm's shape and dtype, whether an NVIDIA GPU runs a kernel or the JAX path, what
     is fused, the reason where not, and the `file` and `line` of the call. It needs no GPU, runs
@@ -72,23 +72,23 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     call, abstract = with_arrays_apart(fn, args, kwargs, _is_abstract)
     traced = trace(call, EXPLAINING, abstract)
     rewritten = rewrite(traced.jaxpr, recognises=True)
-    return report.of(rewritten, report.choices_of_partitioner(rewritten, traced.consts, abstract))
+    return report.of(rewritten, report.verdicts_of_partitioner(rewritten, traced.consts, abstract))
 
 
 def with_arrays_apart(
     fn: Callable[..., Any], args: Any, kwargs: Any, is_taken: Callable[[Any], bool]
 ) -> tuple[Callable[[dict[int, Any]], Any], dict[int, Any]]:
-    """The call as a function of some leaves, and those leaves.
+    """Returns the call as a function of some leaves, and those leaves.
 
     A model that is a pytree is rebuilt in each call, so what it writes goes to that copy.
     """
     _check_callable(fn)
-    tree: Any
     leaves, tree = jax.tree.flatten((fn.__self__ if inspect.ismethod(fn) else fn, args, kwargs))
 
     def call(arrays: dict[int, Any]) -> Any:
-        own, args, kwargs = tree.unflatten([arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
-        return fn.__func__(own, *args, **kwargs) if inspect.ismethod(fn) else own(*args, **kwargs)
+        new = [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]
+        copy, args, kwargs = jax.tree.unflatten(tree, new)
+        return fn.__func__(copy, *args, **kwargs) if inspect.ismethod(fn) else copy(*args, **kwargs)
 
     return call, {i: leaf for i, leaf in enumerate(leaves) if is_taken(leaf)}
 
@@ -130,7 +130,7 @@ def run(function: Callable[[], R], mode: Mode) -> R:
         )
         return function()
     rewritten = rewrite(
-        traced.jaxpr, mode.recognises, max(map(cost.count_mapped, traced.consts), default=1)
+        traced.jaxpr, mode.recognises, max(map(count_mapped, traced.consts), default=1)
     )
     if not mode.is_quiet and EXPLAINING not in marker.marking_for.value:
         norms = [*filter(report.is_norm, all_eqns(rewritten.jaxpr))]
@@ -167,7 +167,7 @@ class Accelerated:
         return self._fn, self._mode
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        """As a class's attribute, it becomes a method only if its function would."""
+        """Binds it as a method, if its function would be bound as a class's attribute."""
         bind = getattr(type(self._fn), "__get__", None)
         bound = bind(self._fn, instance, owner) if bind else self._fn
         if inspect.ismethod(bound) and bound.__func__ is self._fn:
@@ -181,7 +181,7 @@ class Accelerated:
         return hash(self._key())
 
     def __reduce__(self) -> Any:
-        """As a decorator it has taken its function's name, and is then pickled by that name."""
+        """Pickles it by name if, as a decorator, it has taken its function's name."""
         name = getattr(self, "__qualname__", "")
         with contextlib.suppress(AttributeError):
             if operator.attrgetter(name)(sys.modules.get(self.__module__)) is self:
@@ -192,7 +192,7 @@ class Accelerated:
         return f"jax_norm.{self._mode.name}({self._fn!r})"
 
     def _key(self) -> tuple[Any, Mode]:
-        """Each `model.apply` is a new object, while a callable model may compare its arrays."""
+        """Returns what to compare. Methods are new each time, and models may compare arrays."""
         compares = inspect.ismethod(self._fn) or isinstance(self._fn, Accelerated)
         return self._fn if compares else id(self._fn), self._mode
 
@@ -207,6 +207,6 @@ def _warn(message: str) -> None:
 
 
 def _is_abstract(leaf: Any) -> bool:
-    """NumPy would do the arithmetic on its own arrays, out of sight."""
+    """Returns whether `explain` traces the leaf. NumPy's arithmetic would be out of sight."""
     is_data = isinstance(leaf, np.ndarray) and jnp.issubdtype(leaf.dtype, jnp.floating)
     return is_data or isinstance(leaf, jax.ShapeDtypeStruct)

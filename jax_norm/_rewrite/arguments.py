@@ -1,10 +1,6 @@
-"""The arguments that only generated kernels take, which put a norm's call under `fuse`.
-
-They are a mask, and an `activation` that is any element-wise function.
-"""
+"""An `activation` that is any element-wise function, which puts a norm's call under `fuse`."""
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -12,13 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr
 
-from jax_norm._ops import checks, marker
+from jax_norm._norms import checks
+from jax_norm._primitive import marker
 from jax_norm._region.elementwise import TABLE
 from jax_norm._region.from_jaxpr import inner_jaxprs
 from jax_norm._rewrite.api import fuse
 from jax_norm._rewrite.graph import variables
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Wrapped = TypeVar("_Wrapped", bound=Callable[..., Any])
 
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
 
@@ -61,17 +58,14 @@ _OTHERS = frozenset(
 )
 
 
-def with_generated_forms(norm: _Function) -> _Function:
+def with_any_activation(norm: _Wrapped) -> _Wrapped:
     """Wraps a public norm, whose result is y or starts with y."""
 
     @functools.wraps(norm)
     def public(*args: Any, **kwargs: Any) -> Any:
         function = kwargs.get("activation")
-        if kwargs.get("mask") is not None:
-            kwargs["mask"] = checks.array("mask", kwargs["mask"]).astype(bool)
         if not callable(function):
-            is_masked = kwargs.get("mask") is not None and kwargs.get("implementation") != "xla"
-            return (_fused if is_masked else operator.call)(lambda: _call(norm, args, kwargs))
+            return norm(*args, **kwargs)
         x = checks.float_array("x", args[0] if args else kwargs.get("x"))
         dtype = kwargs.get("dtype")
         dtype = x.dtype if dtype is None else checks.float_dtype("dtype", dtype)
@@ -82,27 +76,15 @@ def with_generated_forms(norm: _Function) -> _Function:
             return function(y).astype(dtype)
 
         def run() -> Any:
-            result = _call(norm, args, kwargs | {"activation": None, "dtype": wide})
+            result = norm(*args, **kwargs | {"activation": None, "dtype": wide})
             if isinstance(result, tuple):
                 return (jax.tree.map(activate, result[0]), *result[1:])
             return activate(result)
 
-        return _fused(run)
+        return run() if marker.marking_for.value else fuse(run)()
 
     public.__module__ = "jax_norm"  # Pickle finds a function by this.
-    return cast(_Function, public)
-
-
-def _call(norm: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """Calls the norm. A masked one that demands its kernel gets that only through its marker."""
-    if kwargs.get("mask") is None or kwargs.get("implementation") != "cuda":
-        return norm(*args, **kwargs)
-    with marker.marking():
-        return norm(*args, **kwargs)
-
-
-def _fused(run: Callable[[], Any]) -> Any:
-    return run() if marker.marking_for.value else fuse(run)()
+    return cast(_Wrapped, public)
 
 
 def check(function: Callable[..., Any], y: jax.Array) -> None:
@@ -120,15 +102,15 @@ def check(function: Callable[..., Any], y: jax.Array) -> None:
 
 
 def _first_not_elementwise(jaxpr: Jaxpr, follows: list[bool]) -> str | None:
-    """Looks only at what is computed from the inputs that are marked in `follows`."""
+    """Names the first other primitive on the way from the inputs that `follows` marks, if any."""
     derived = {var for var, is_marked in zip(jaxpr.invars, follows, strict=True) if is_marked}
     for eqn in jaxpr.eqns:
-        own = derived.intersection(variables(eqn))
-        if not own:
+        inputs = derived.intersection(variables(eqn))
+        if not inputs:
             continue
         name = eqn.primitive.name
         if name in _CALLS:
-            marks = [any(var is other for other in own) for var in eqn.invars]
+            marks = [any(var is other for other in inputs) for var in eqn.invars]
             if culprit := _first_not_elementwise(inner_jaxprs(eqn)[0], marks):
                 return culprit
         elif name not in TABLE and name not in _OTHERS:

@@ -6,14 +6,15 @@ the result must be one of the few *parts* of a row that a region knows.
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from jax_norm._ops.region.call import Part
 from jax_norm._region.from_jaxpr import Unsupported
-from jax_norm._region.program import Builder, Pairing
+from jax_norm._region.pairs import Pairing
+from jax_norm._region.program import Builder
+from jax_norm._region.region import Part
 from jax_norm._rewrite.steps import shape
 
 
@@ -25,7 +26,7 @@ class Value(NamedTuple):
 
 
 def candidates(eqns: Sequence[JaxprEqn], rows: tuple[int, ...]) -> Iterator[Pairing]:
-    """The pairings that these steps could have, judging by the widths of their values.
+    """Returns the pairings that these steps could have, judging by the widths of their values.
 
     A thread moves four columns at once, and needs their partners in another such vector.
     """
@@ -62,7 +63,7 @@ class Columns:
         return [self._value_of(moved.ravel(), args) for moved in self._move(eqn, labels)]
 
     def _move(self, eqn: JaxprEqn, labels: list[np.ndarray]) -> list[np.ndarray]:
-        params: Any = eqn.params
+        params = eqn.params
         match eqn.primitive.name:
             case "slice":
                 strides = params["strides"] or [1] * labels[0].ndim
@@ -82,7 +83,7 @@ class Columns:
         apply, zero = self.builder.apply, self.builder.constant(0)
 
         def one(labels: np.ndarray, columns: np.ndarray, is_half: bool = False) -> int | None:
-            """The argument's node, if the labels are just these columns of one argument."""
+            """Returns the argument's node, if the labels are just these columns of one argument."""
             number = labels[0] // self.width if len(labels) else 0
             is_same = np.array_equal(labels, number * self.width + columns)
             return (

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_norm._primitive import extension
 from jax_norm._rewrite import api
+from jax_norm._runtime import extension
 
 _ROUNDS = 9
 _SECONDS_A_ROUND = 0.05  # Each side is called so long in a round, which hides the cost of waiting.
@@ -29,7 +29,7 @@ class Side(NamedTuple):
     compile_seconds: float  # With tracing and lowering.
 
 
-class Result(NamedTuple):
+class Timing(NamedTuple):
     """`difference` is the largest in any output, and `relative_difference` that over its size."""
 
     stock: Side
@@ -46,8 +46,8 @@ class Result(NamedTuple):
 class Comparison:
     """What `compare` returns. `gradient` is None unless it was asked for."""
 
-    forward: Result
-    gradient: Result | None
+    forward: Timing
+    gradient: Timing | None
     device: str
     remark: str  # Why no kernel ran, if none could.
 
@@ -96,8 +96,8 @@ def compare(fn: Callable[..., Any], *args: Any, grad: bool = False, **kwargs: An
     return Comparison(forward, gradient, device.device_kind, _why_no_kernels(device))
 
 
-def _measure(title: str, functions: list[Callable[..., Any]], *args: Any) -> tuple[Result, Any]:
-    """Also returns the first function's outputs."""
+def _measure(title: str, functions: list[Callable[..., Any]], *args: Any) -> tuple[Timing, Any]:
+    """Returns the measurement, and the first function's outputs."""
     programs, compile_seconds = [], []
     for name, function in zip(("stock", "accelerated"), functions, strict=True):
         _show(f"{title}: compiling the {name} function")
@@ -123,11 +123,11 @@ def _measure(title: str, functions: list[Callable[..., Any]], *args: Any) -> tup
             times[side].append(seconds_a_call(programs[side], calls))
 
     stock, accelerated = (
-        Side(statistics.median(own), min(own), max(own), _scratch_bytes(program), seconds)
-        for own, program, seconds in zip(times, programs, compile_seconds, strict=True)
+        Side(statistics.median(rounds), min(rounds), max(rounds), _scratch_bytes(program), seconds)
+        for rounds, program, seconds in zip(times, programs, compile_seconds, strict=True)
     )
     differences = np.array([(0, 0), *map(_difference, before, after)]).max(0)
-    return Result(stock, accelerated, *differences.tolist()), before
+    return Timing(stock, accelerated, *differences.tolist()), before
 
 
 def _only_arrays(function: Callable[..., Any]) -> Callable[..., list[jax.Array]]:
@@ -138,7 +138,7 @@ def _with_gradient(function: Callable[..., list[jax.Array]]) -> Callable[..., li
     def run(arrays: dict[int, jax.Array], given: list[jax.Array]) -> list[jax.Array]:
         moving = {key: array for key, array in arrays.items() if _is_float(array)}
         outputs, pull_back = jax.vjp(
-            lambda own: [*filter(_is_float, function(arrays | own))], moving
+            lambda moved: [*filter(_is_float, function(arrays | moved))], moving
         )
         return jax.tree.leaves((outputs, pull_back(given)))
 
@@ -146,7 +146,7 @@ def _with_gradient(function: Callable[..., list[jax.Array]]) -> Callable[..., li
 
 
 def _difference(before: jax.Array, after: jax.Array) -> tuple[float, float]:
-    """The largest, and that over the largest value. A NaN on one side only is infinitely far."""
+    """Returns the largest difference, also over the largest value. A lone NaN is infinite."""
     if jnp.issubdtype(before.dtype, jax.dtypes.prng_key):
         before, after = jax.random.key_data(before), jax.random.key_data(after)
     a, b = (
@@ -174,7 +174,7 @@ def _why_no_kernels(device: Any) -> str:
     return ""
 
 
-def _table(title: str, result: Result) -> str:
+def _table(title: str, result: Timing) -> str:
     lines = [f"{title:22}{'ms a call':>10}  {'range':20}{'scratch MiB':>12}{'compile s':>11}"]
     for name, side in (("as it is", result.stock), ("with accelerate", result.accelerated)):
         spread = f"{side.fastest * 1e3:.4g} to {side.slowest * 1e3:.4g}"

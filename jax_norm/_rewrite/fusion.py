@@ -1,111 +1,113 @@
-"""Moves each marker's neighbours into it."""
+"""Moves each marker's neighbours into its region."""
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
 from jax.extend.core import JaxprEqn
 
-from jax_norm._codegen import compiler
-from jax_norm._ops import marker
-from jax_norm._primitive.extension import Unavailable
-from jax_norm._primitive.kernel import is_symbolic
-from jax_norm._region.from_jaxpr import Unsupported
-from jax_norm._rewrite import built, decide, layout, shortcuts, steps
-from jax_norm._rewrite.absorb import Limits, absorb
+from jax_norm._backends.choose import assign
+from jax_norm._primitive import marker
+from jax_norm._rewrite import layout, remarks, shortcuts, steps
+from jax_norm._rewrite.absorb import Limits, Selection, absorb
 from jax_norm._rewrite.annotations import AnnotatedGraph
 from jax_norm._rewrite.graph import Graph
-from jax_norm._rewrite.steps import Kind
-from jax_norm._rewrite.translate import TooLarge, translate
+from jax_norm._rewrite.limits import fits_a_kernel
+from jax_norm._rewrite.steps import StepKind
+from jax_norm._rewrite.translate import Fused, translate
+from jax_norm._rewrite.weigh import weighed
+from jax_norm._runtime import compiler
 
-# What each kind of norm can take. None is for a norm that has only its built kernels.
+# What each kind of norm can take.
 _NEIGHBOURS = {
-    Kind.NORM: frozenset(Kind) - {Kind.SLAB_NORM},
-    Kind.SLAB_NORM: frozenset([Kind.ELEMENTWISE, Kind.RESHAPE]),
-    None: frozenset([Kind.ELEMENTWISE]),
+    StepKind.NORM: frozenset(StepKind) - {StepKind.SLAB_NORM},
+    StepKind.SLAB_NORM: frozenset([StepKind.ELEMENTWISE, StepKind.RESHAPE]),
 }
 
 
 def fuse_markers(
     eqns: list[JaxprEqn], outvars: Sequence[Any], keeps_names: bool, mapped: int
 ) -> list[JaxprEqn]:
-    """`mapped` is the size of the vmaps around the whole function."""
-    if not any(eqn.primitive is marker.primitive for eqn in eqns):
+    """Returns the equations, rewritten. `mapped` is the size of the vmaps around them all."""
+    if not any(map(marker.region_of, eqns)):
         return eqns
     graph = AnnotatedGraph(eqns, outvars, keeps_names)
-    for fuse in (functools.partial(_fuse, mapped=mapped), shortcuts.join, layout.as_rows):
+    for edit in (
+        functools.partial(_fuse, mapped=mapped),
+        shortcuts.join,
+        layout.move_channels_last,
+    ):
         for eqn in graph.eqns():
-            if eqn.primitive is marker.primitive and eqn in graph:
-                fuse(graph, eqn)
+            if marker.region_of(eqn) and eqn in graph:
+                edit(graph, eqn)
     return graph.annotated()
 
 
-@marker.generates_masked_norms
-def _as_region(norm: marker.Norm, types: Sequence[Any]) -> tuple[marker.Norm, list[int]] | None:
-    """Returns a masked norm alone as a region, and the places of that's operands among the norm's.
-
-    This is for markers that `fuse_markers` cannot reach: those inside a `custom_vjp`, those that
-    are differentiated or run at once, and those of which only the moments are used.
-    """
-    whole = dataclasses.replace(norm, results=tuple(sorted({0, *norm.results})))
-    jaxpr = jax.make_jaxpr(functools.partial(marker.primitive.bind, norm=whole))(*types).jaxpr
-    (eqn,) = fuse_markers(jaxpr.eqns, jaxpr.outvars, keeps_names=False, mapped=1)
-    region = eqn.params["norm"]
-    if not region.op.is_generated:
-        return None
-    results = tuple(eqn.outvars.index(jaxpr.outvars[whole.results.index(n)]) for n in norm.results)
-    return dataclasses.replace(region, results=results), [*map(jaxpr.invars.index, eqn.invars)]
-
-
-def _fuse(graph: Graph, eqn: JaxprEqn, mapped: int) -> None:
-    """Takes a built kernel if one covers the whole region, and otherwise tries to generate one."""
-    norm = eqn.params["norm"]
-    is_done = norm.op.is_generated or norm.channels_to or shortcuts.has_shortcut(norm)
-    if is_done or norm.obstacle or norm.results[0] != 0:  # XLA fuses the JAX path itself.
+def _fuse(graph: Graph, norm: JaxprEqn, mapped: int) -> None:
+    """Decides the norm's path, and gives it the largest region that can run."""
+    if not (step := steps.step_of(graph, norm)):
         return
-    if is_symbolic(steps.shape(eqn.outvars[0])):  # A vmap can make it so.
+    region = weighed(graph, norm, norm.invars[0], norm.outvars[0], mapped)
+    old, norm = norm, norm.replace(params={"region": region})
+    graph.replace([old], [norm])
+    if region.reason:  # XLA fuses the JAX path itself.
         return
-    choice = decide.choice_for(graph, eqn, eqn.invars[0], eqn.outvars[0], mapped)
-    if choice.reason:
-        graph.replace([eqn], [decide.handed_back(eqn, choice.reason)])
-        return
-    step = None if choice.as_rows else steps.step_of(graph, eqn)
-    can_generate, limits = step is not None, Limits(_NEIGHBOURS[step and step.kind])
-    has_built_form = norm.option("factor") is None and "mask" not in norm.operands
-    while True:
-        selection = absorb(graph, eqn, limits)
-        region = dict.fromkeys(selection.eqns)
-        found = built.match(graph, eqn, region)
-        is_built = len(found.covered) == len(region) and has_built_form
-        if not can_generate or is_built:
-            break
-        try:
-            compiler.require()
-            if graph.replace_and_prune(region, [translate(graph, eqn, selection.eqns)]):
-                return
-            can_generate = False
-        except Unavailable as error:
-            if norm.option("implementation") == "cuda" and not has_built_form:
-                raise
-            found = dataclasses.replace(
-                found, norm=dataclasses.replace(found.norm, warning=str(error))
+
+    selection, largest = _largest(graph, norm, Limits(_NEIGHBOURS[step.kind]))
+    warning = None if _is_built(largest) else compiler.why_unavailable()
+    if warning or not _put(graph, norm, largest, selection):
+        smaller = _largest_built(graph, norm, selection)
+        region = dataclasses.replace(
+            smaller.region, warning=warning if len(largest.eqns) > 1 else None
+        )
+        _put(graph, norm, smaller._replace(region=region), selection)
+
+
+def _largest(graph: Graph, norm: JaxprEqn, limits: Limits) -> tuple[Selection, Fused]:
+    """Returns the first region that a kernel takes, under ever tighter limits."""
+    while len((selection := absorb(graph, norm, limits)).eqns) > 1:
+        fused = translate(graph, norm, selection.eqns)
+        if fused and (_is_built(fused) or fits_a_kernel(fused.region, fused.dtypes)):
+            return selection, fused
+        if fused is None and StepKind.COLUMNS in limits.kinds:
+            limits = dataclasses.replace(limits, kinds=limits.kinds - {StepKind.COLUMNS})
+        else:
+            limits = dataclasses.replace(
+                limits, steps=min(limits.steps, len(selection.eqns) - 1) * 3 // 4
             )
-            break
-        except (Unsupported, TooLarge) as error:
-            can_generate = len(region) > 1
-            if isinstance(error, Unsupported) and Kind.COLUMNS in limits.kinds:
-                limits = dataclasses.replace(limits, kinds=limits.kinds - {Kind.COLUMNS})
-            else:
-                limits = dataclasses.replace(
-                    limits, steps=min(limits.steps, len(region) - 1) * 3 // 4
-                )
+    return selection, _alone(norm)
 
-    reasons = built.why_not_more(found)
-    if not selection.limits.takes_shared:
-        reasons.append("what lies between it and the step before it needs its result")
-    target = has_built_form and layout.channels_to(graph, eqn, found.operands["x"], found.y)
-    norm = layout.transposed(found.norm, target) if target else found.norm
-    found = dataclasses.replace(found, norm=dataclasses.replace(norm, left_alone=tuple(reasons)))
-    graph.replace_and_prune(dict.fromkeys(found.covered), found.eqns())
+
+def _largest_built(graph: Graph, norm: JaxprEqn, within: Selection) -> Fused:
+    """Grows the norm by the nearest of those steps, for as long as a built kernel covers them."""
+
+    def larger(fused: Fused) -> Iterator[Fused]:
+        before = ([graph.producer(var)] for var in fused.invars)
+        for more in (*before, *map(graph.users, fused.outvars)):
+            allowed = frozenset(within.eqns).intersection([*fused.eqns, *more])
+            eqns = absorb(graph, norm, dataclasses.replace(within.limits, only=allowed)).eqns
+            if len(eqns) > len(fused.eqns) and (found := translate(graph, norm, eqns)):
+                yield found
+
+    best = _alone(norm)
+    while found := next(filter(_is_built, larger(best)), None):
+        best = found
+    return best
+
+
+def _alone(norm: JaxprEqn) -> Fused:
+    return Fused(norm.params["region"], [*norm.invars], [*norm.outvars], [norm])
+
+
+def _is_built(fused: Fused) -> bool:
+    return not assign(fused.region, fused.dtypes).backend.is_generated
+
+
+def _put(graph: Graph, norm: JaxprEqn, fused: Fused, selection: Selection) -> bool:
+    """Replaces the region's equations by its marker. Returns False if the graph forbids that."""
+    if _is_built(fused):
+        why = remarks.why_not_more(graph, fused, selection)
+        labels = (remarks.label_of_built(graph, norm, fused),)
+        fused = fused._replace(region=dataclasses.replace(fused.region, labels=labels, remarks=why))
+    return graph.replace_and_prune(dict.fromkeys(fused.eqns), [fused.marker(norm)])

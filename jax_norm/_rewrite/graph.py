@@ -46,7 +46,7 @@ class Graph:
         return () if isinstance(var, Literal) else self._users[var].keys()
 
     def is_used_outside(self, var: Any, eqns: Collection[JaxprEqn]) -> bool:
-        """Whether it is an output of the jaxpr, or any other equation than these uses it."""
+        """Returns whether it is an output of the jaxpr, or an equation other than these uses it."""
         return var in self._outputs or any(user not in eqns for user in self.users(var))
 
     def has_one_use(self, var: Any) -> bool:
@@ -83,7 +83,7 @@ class Graph:
         return True
 
     def replace_and_prune(self, old: Collection[JaxprEqn], new: list[JaxprEqn]) -> bool:
-        """`replace`, which also removes the broadcasts and casts that only `old` read."""
+        """Replaces, and also removes the broadcasts and casts that only `old` read."""
         sources = [var for eqn in old for var in eqn.invars if self.producer(var) not in old]
         if not self.replace(old, new):
             return False
@@ -117,8 +117,8 @@ class Graph:
 def all_eqns(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     """Yields its equations and those inside them. A function that is called often comes once."""
     jaxprs, seen = [jaxpr], {jaxpr}
-    for own in jaxprs:
-        for eqn in own.eqns:
+    for current in jaxprs:
+        for eqn in current.eqns:
             yield eqn
             new = [inner for inner in inner_jaxprs(eqn) if inner not in seen]
             jaxprs += new
@@ -126,5 +126,5 @@ def all_eqns(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
 
 
 def variables(eqn: JaxprEqn) -> list[Any]:
-    """Its inputs, without the literals."""
+    """Returns its inputs, without the literals."""
     return [var for var in eqn.invars if isinstance(var, Var)]

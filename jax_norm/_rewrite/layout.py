@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from jax_norm._ops.marker import Norm
-from jax_norm._ops.row.request import NOT_LAST
-from jax_norm._primitive import extension
+from jax_norm._cost.regions import NOT_LAST
 from jax_norm._region.from_jaxpr import inner_jaxprs
+from jax_norm._region.geometry import Geometry, Rows
+from jax_norm._region.region import Region
 from jax_norm._rewrite import steps
 from jax_norm._rewrite.graph import Graph, all_eqns
+from jax_norm._runtime import extension
 
 # XLA gives these the layout of their neighbours. Up to _REACH of them may lie between a norm and a
 # convolution.
@@ -46,60 +47,58 @@ _KEEPS_LAYOUT = frozenset(
 )
 _REACH = 8
 
-LABELS = {-1: "channels-last layout", 1: "channels-first layout"}
+_LABELS = {-1: "channels-last layout", 1: "channels-first layout"}
 
 _have_convolutions: weakref.WeakKeyDictionary[Graph, bool] = weakref.WeakKeyDictionary()
 
 
-def channels_to(graph: Graph, eqn: JaxprEqn, x: Any, y: Any) -> int | None:
-    """The axis that a marker's channels should move to, to lie where the convolutions have them.
+def as_convolutions_have_it(graph: Graph, region: Region, x: Any, y: Any) -> Region:
+    """Returns a batch, group or instance norm with its channels where the convolutions have them.
 
     XLA then cancels the transposes. `x` and `y` are where the norm begins and ends in the graph.
     """
-    norm = eqn.params["norm"]
-    axes = norm.op.feature_option and norm.option(norm.op.feature_option)
-    rank = len(steps.shape(eqn.invars[0])) - sum("x" in mapped for mapped in norm.maps)
-    if axes is None or np.size(axes) != 1 or rank < 3 or norm.channels_to:
-        return None
-    axis, convolution = np.ravel(axes)[0] % rank, _convolution_near(graph, x, y)
-    if convolution is None:
-        return None
+    geometry = region.geometry
+    if isinstance(geometry, Rows) or geometry.channels_to or geometry.as_rows:
+        return region
+    rank = len(region.shape) - geometry.mapped
+    if len(geometry.axes) != 1 or rank < 3 or not (convolution := _convolution_near(graph, x, y)):
+        return region
+    is_last = geometry.axes[0] == len(region.shape) - 1
     if _is_channels_last(convolution):
-        return None if axis == rank - 1 else -1
-    has_batch_axis = rank == len(steps.shape(convolution.outvars[0]))
-    return 1 if axis == rank - 1 and has_batch_axis else None
+        target = None if is_last else -1
+    else:
+        target = 1 if is_last and rank == len(steps.shape(convolution.outvars[0])) else None
+    return dataclasses.replace(region, geometry=dataclasses.replace(geometry, channels_to=target))
 
 
-def as_rows(graph: Graph, eqn: JaxprEqn) -> None:
+def move_channels_last(graph: Graph, eqn: JaxprEqn) -> None:
     """Gives a kernel to a row norm over the channels of a channels-first image, as in ConvNeXt.
 
     Between convolutions, XLA stores that image channels-last.
     """
-    norm, (x, *_), (y, *_) = eqn.params["norm"], eqn.invars, eqn.outvars
-    if (
-        norm.obstacle != f"no kernel for {NOT_LAST}"
-        or norm.op not in steps.CENTERED
-        or "mask" in norm.operands
-    ):
+    region, (x, *_), (y, *_) = eqn.params["region"], eqn.invars, eqn.outvars
+    if region.reason != f"no kernel for {NOT_LAST}" or "mask" in region.operand_names:
         return
-    own, axes = steps.normalized_axes(eqn)
-    if axes == (len(own) - 3,) and is_stored_channels_last(graph, x, y):
-        new = dataclasses.replace(transposed(norm, -1), obstacle=None)
-        graph.replace([eqn], [eqn.replace(params={"norm": new})])
+    if region.geometry.axes == (len(region.shape) - 3,) and is_stored_channels_last(graph, x, y):
+        moved = dataclasses.replace(region, geometry=Rows(region.geometry.axes, True), reason=None)
+        graph.replace([eqn], [eqn.replace(params={"region": moved})])
 
 
 def is_stored_channels_last(graph: Graph, x: Any, y: Any) -> bool:
-    """Whether a convolution near a norm makes XLA store its arrays so, whatever their shapes."""
+    """Returns whether a convolution near a norm makes XLA store its arrays channels-last."""
     convolution = _convolution_near(graph, x, y)
     return convolution is not None and _is_channels_last(convolution)
 
 
-def transposed(norm: Norm, target: int) -> Norm:
-    return dataclasses.replace(norm, channels_to=target, fused=(*norm.fused, LABELS[target]))
+def label_of(geometry: Geometry) -> str | None:
+    """Returns what `explain` says of a norm that transposes give another layout."""
+    if isinstance(geometry, Rows):
+        return _LABELS[-1] if geometry.is_moved else None
+    return _LABELS[geometry.channels_to] if geometry.channels_to else None
 
 
 def _is_channels_last(convolution: JaxprEqn) -> bool:
-    """The rule of XLA's layout assignment for NVIDIA GPUs. Without one, it assumes an H100."""
+    """Applies the rule of XLA's layout assignment. Without an NVIDIA GPU, it assumes an H100."""
     for flag, is_last in (("nchw", False), ("nhwc", True)):
         if re.search(rf"--xla_gpu_force_conv_{flag}(=true|=1)?(\s|$)", os.getenv("XLA_FLAGS", "")):
             return is_last
@@ -111,7 +110,7 @@ def _is_channels_last(convolution: JaxprEqn) -> bool:
 
 
 def _convolution_near(graph: Graph, x: Any, y: Any) -> JaxprEqn | None:
-    """One that comes shortly before x or after y."""
+    """Returns a convolution that comes shortly before x or after y, if any does."""
     if graph not in _have_convolutions:
         _have_convolutions[graph] = any(map(_convolution_in, graph.eqns()))
     if not _have_convolutions[graph]:

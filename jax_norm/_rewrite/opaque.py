@@ -50,10 +50,10 @@ def _search(objects: list[Any]) -> tuple[list[Any], list[Any], dict[int, Any]]:
                 order.append(child)
 
     with jax.extend.core.take_current_trace() as trace:
-        tracers = [own for own in order if _is_tracer(own) and own._trace is trace]
+        tracers = [node for node in order if _is_tracer(node) and node._trace is trace]
     leading = [found.pop(id(tracer)) for tracer in tracers]
     for child in leading:
-        leading += [found.pop(id(own)) for own in parents[id(child)] if id(own) in found]
+        leading += [found.pop(id(parent)) for parent in parents[id(child)] if id(parent) in found]
     return tracers, leading[len(tracers) :], found
 
 

@@ -5,20 +5,22 @@ import dataclasses
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import jax
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
-from jax_norm._ops import marker
-from jax_norm._ops.path import XLA_IS_FASTER
-from jax_norm._primitive import extension, lowering, partitioning, primitive
-from jax_norm._primitive.partitioning import Choice
+from jax_norm._cost.decision import SMALL_CALL
+from jax_norm._primitive import lowering, marker, partitioning, primitive
+from jax_norm._primitive.partitioning import Verdict
 from jax_norm._region.from_jaxpr import inner_jaxprs, name_of
+from jax_norm._region.geometry import Channels
+from jax_norm._region.region import Region
+from jax_norm._rewrite import layout, steps
 from jax_norm._rewrite.graph import all_eqns
 from jax_norm._rewrite.rewrite import CUSTOM_RULES, DIFFERENTIATED, HAS_OWN_RULES, Rewritten
-from jax_norm._rewrite.shortcuts import has_shortcut
+from jax_norm._runtime import compiler, extension
 
 NEAR_MISS = "near miss"
 
@@ -28,20 +30,26 @@ _PLUMBING = ("jax", "jax_norm", "contextlib")
 _FRAMEWORKS = ("flax", "haiku", "equinox", "keras")
 
 
-class _Fields(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One norm.
+
+    Attributes:
+      dtype: That of x.
+      path: "kernel" or "JAX".
+      fused: The neighbours that its kernel has taken.
+      reason: Why it takes the JAX path, or why it has not taken more.
+      file: With `line`, where the user's code calls it.
+    """
+
     norm: str
     shape: tuple[int, ...]
-    dtype: str  # x's.
-    path: str  # "kernel" or "JAX".
+    dtype: str
+    path: str
     fused: tuple[str, ...]
     reason: str
-
-
-class Row(_Fields):
-    """Programs unpack a row, so its place in the user's code is no part of the tuple."""
-
-    file: str = ""
-    line: int = 0
+    file: str
+    line: int
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -51,12 +59,10 @@ class Report:
     def __repr__(self) -> str:
         if not self.rows:
             return "No norm was found."
-        table = [["count", *Row._fields[:-1], "where", "reason"]]
-        for (row, file, line), count in collections.Counter(
-            (row, row.file, row.line) for row in self.rows
-        ).items():
+        table = [["count", "norm", "shape", "dtype", "path", "fused", "where", "reason"]]
+        for row, count in collections.Counter(self.rows).items():
             cells = [row.norm, "x".join(map(str, row.shape)), row.dtype, row.path]
-            place = f"{os.path.basename(file)}:{line}" if file else "-"
+            place = f"{os.path.basename(row.file)}:{row.line}" if row.file else "-"
             table.append([str(count), *cells, ", ".join(row.fused) or "-", place, row.reason])
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
@@ -74,40 +80,37 @@ class Report:
         return summary
 
 
-def choices_of_partitioner(rewritten: Rewritten, consts: Any, args: Any) -> list[Choice] | None:
-    """What becomes of each kernel's call if the arrays are sharded, or else None."""
+def verdicts_of_partitioner(rewritten: Rewritten, consts: Any, args: Any) -> list[Verdict]:
+    """Returns what becomes of each kernel's call, if any array is sharded."""
     arrays = consts, jax.tree.leaves(args)
     shardings = (getattr(array, "sharding", None) for array in jax.tree.leaves(arrays))
     if all(sharding is None or sharding.num_devices == 1 for sharding in shardings):
-        return None
+        return []
 
     def run(consts: Any, args: Any) -> Any:
         return jax.core.eval_jaxpr(rewritten.jaxpr, consts, *args)
 
-    with partitioning.recording() as choices:
+    with partitioning.recording() as verdicts:
         jax.jit(run).lower(*arrays).compile()
-    return choices
+    return verdicts
 
 
-def of(rewritten: Rewritten, choices: list[Choice] | None) -> Report:
-    rows = [
-        _placed(fields, eqn)
-        for eqn, is_hidden in _norms_in(rewritten.jaxpr)
-        for fields in _rows_of(eqn, is_hidden, choices)
-    ]
+def of(rewritten: Rewritten, verdicts: list[Verdict]) -> Report:
+    norms = _norms_in(rewritten.jaxpr)
+    rows = [row for eqn, is_hidden in norms for row in _rows_of(eqn, is_hidden, verdicts)]
     for eqn, reason, name in rewritten.misses:
-        y: Any = eqn.outvars[0].aval
-        rows.append(
-            _placed(_Fields(name or NEAR_MISS, y.shape, y.dtype.name, "JAX", (), reason), eqn)
-        )
+        rows.append(_row(eqn, eqn.outvars[0], name or NEAR_MISS, "JAX", (), reason))
     return Report(tuple(rows))
 
 
 def is_norm(eqn: JaxprEqn) -> bool:
-    """Whether it is a marker, or the forward kernel of a norm that was differentiated before."""
-    kernel = primitive.kernel_of(eqn)
-    is_forward = kernel and kernel.writes_output and not eqn.params["call"].linear
-    return eqn.primitive is marker.primitive or bool(is_forward)
+    """Returns whether it is a marker, or the forward kernel of a norm that is differentiated."""
+    if eqn.primitive is not primitive.primitive:
+        return eqn.primitive is marker.primitive
+    call, shape = eqn.params["call"], steps.shape(eqn.invars[0])
+    return not call.task.is_backward and not all(
+        call.task.is_per_row(n, shape) for n in call.results
+    )
 
 
 def _norms_in(jaxpr: Any, is_hidden: bool = False) -> Iterator[tuple[JaxprEqn, bool]]:
@@ -120,79 +123,69 @@ def _norms_in(jaxpr: Any, is_hidden: bool = False) -> Iterator[tuple[JaxprEqn, b
                 yield from _norms_in(inner, is_hidden or name_of(eqn) in CUSTOM_RULES)
 
 
-def _rows_of(eqn: JaxprEqn, is_hidden: bool, choices: list[Choice] | None) -> list[_Fields]:
-    x: Any = eqn.invars[0].aval
-    if eqn.primitive is not marker.primitive:
-        path, reason = _path([eqn], [DIFFERENTIATED], choices)
-        return [_Fields(eqn.primitive.name, x.shape, x.dtype.name, path, (), reason)]
-    norm, mesh = eqn.params["norm"], x.sharding.mesh
-    if norm.obstacle:
-        path, reason = "JAX", norm.obstacle
+def _rows_of(eqn: JaxprEqn, is_hidden: bool, verdicts: list[Verdict]) -> list[Row]:
+    x, region = eqn.invars[0], marker.region_of(eqn)
+    if region is None:
+        path, reason = _path([eqn], [DIFFERENTIATED], verdicts)
+        return [_row(eqn, x, "differentiated norm", path, (), reason)]
+    mesh = cast(ShapedArray, x.aval).sharding.mesh
+    if region.reason:
+        path, reason = "JAX", region.reason
     elif mesh.manual_axes and any(mesh.shape[name] > 1 for name in mesh.auto_axes):
         path, reason = "JAX", "no kernel for a shard_map that leaves Auto axes"
     else:
-        hidden = [HAS_OWN_RULES] * is_hidden
-        remarks = [*hidden, *norm.left_alone, norm.warning]
-        path, reason = _path(_expand(eqn), remarks, None if mesh.manual_axes else choices)
-    (name, fused), *others = _names(norm)
-    row = _Fields(name, x.shape, x.dtype.name, path, fused, reason)
-    inside = "the shortcut's norm" if has_shortcut(norm) else "the second norm"
-    reason = f"it is {inside} in the row above"
-    return [row, *(row._replace(norm=name, fused=fused, reason=reason) for name, fused in others)]
-
-
-def _names(norm: marker.Norm) -> Sequence[tuple[str, tuple[str, ...]]]:
-    """Each norm in the marker, with what is fused into it."""
-    if norm.op.is_generated:
-        return norm.option("region").norms
-    return [(norm.op.name, norm.fused), *[(norm.op.name, ())] * has_shortcut(norm)]
+        remarks = [*[HAS_OWN_RULES] * is_hidden, *region.remarks, region.warning]
+        path, reason = _path(_expand(eqn, region), remarks, [] if mesh.manual_axes else verdicts)
+    (name, fused), *others = region.labels
+    fused += tuple(filter(None, [layout.label_of(region.geometry)]))
+    inside = "the shortcut's norm" if isinstance(region.geometry, Channels) else "the second norm"
+    second = (
+        _row(eqn, x, name, path, fused, f"it is {inside} in the row above")
+        for name, fused in others
+    )
+    return [_row(eqn, x, name, path, fused, reason), *second]
 
 
 def _path(
-    eqns: list[JaxprEqn], remarks: list[str | None], choices: list[Choice] | None
+    eqns: list[JaxprEqn], remarks: list[str | None], verdicts: list[Verdict]
 ) -> tuple[str, str]:
-    """The path and the reason for a norm that consists of these equations. It asks the lowering."""
-    calls = [(kernel, eqn) for eqn in eqns if (kernel := primitive.kernel_of(eqn))]
-    if not calls:
-        return "JAX", "no kernel could be generated for it"
-    for kernel, eqn in calls:
-        types: Any = tuple(var.aval for var in eqn.invars)
-        call, x = eqn.params["call"], types[0]
-        if obstacle := lowering.obstacle(kernel, call, types):
+    """Returns the path and the reason for a norm that is these equations. It asks the lowering."""
+    for eqn in (eqn for eqn in eqns if eqn.primitive is primitive.primitive):
+        call, types = eqn.params["call"], [cast(ShapedArray, var.aval) for var in eqn.invars]
+        backend, x = type(call.task.backend), types[0]
+        if backend.is_generated and (unavailable := compiler.why_unavailable()):
+            return "JAX", unavailable
+        if obstacle := lowering.obstacle(call, types):
             return "JAX", f"no kernel for {obstacle}"
-        shards = [shard for own, shape, shard in choices or () if (own, shape) == (kernel, x.shape)]
+        shards = [v.shard for v in verdicts if (v.backend, v.shape) == (backend, x.shape)]
         if shards and not any(shards):
             return "JAX", "no kernel for its sharding, which is uneven or splits what must be whole"
         if not all(shards):
             remarks = [*remarks, "some norms of this shape have a sharding that no kernel takes"]
-        x = ShapedArray(next(filter(None, shards), x.shape), x.dtype)
-        if lowering.for_xla(kernel, call, x):
-            if kernel.is_cliff(call.options, x):
-                return "JAX", XLA_IS_FASTER
-            remarks = [*remarks, "without a gradient, XLA takes so small a call"]
+        reason = lowering.reason_for_xla(
+            call, ShapedArray(next(filter(None, shards), x.shape), x.dtype)
+        )
+        if reason not in (None, SMALL_CALL):
+            return "JAX", str(reason)
+        remarks = [*remarks, reason]
     return "kernel", "; ".join(filter(None, remarks))
 
 
-def _expand(eqn: JaxprEqn) -> list[JaxprEqn]:
-    """The equations that a marker stands for."""
-    norm = eqn.params["norm"]
-    if norm.option("axis_name") is not None:  # It is unbound here, and changes no shape.
-        norm = norm.with_options(axis_name=None, axis_index_groups=None)
-    types: Any = [var.aval for var in eqn.invars]
-    jaxpr, _ = marker.trace_what_is_used(
-        norm, [jax.ShapeDtypeStruct(t.shape, t.dtype) for t in types]
-    )
-    return list(all_eqns(jaxpr))
+def _expand(eqn: JaxprEqn, region: Region) -> list[JaxprEqn]:
+    """Returns the equations that a marker stands for."""
+    if isinstance(region.geometry, Channels):  # Its axis is unbound here, and changes no shape.
+        alone = dataclasses.replace(region.geometry, axis_names=(), axis_index_groups=None)
+        region = dataclasses.replace(region, geometry=alone)
+    types = [jax.ShapeDtypeStruct(steps.shape(var), steps.dtype(var)) for var in eqn.invars]
+    return list(all_eqns(marker.trace_what_is_used(region, types)[0]))
 
 
-def _placed(fields: _Fields, eqn: JaxprEqn) -> Row:
-    row = Row(*fields)
-    traceback: Any = eqn.source_info.traceback
+def _row(eqn: JaxprEqn, x: Any, norm: str, path: str, fused: tuple[str, ...], reason: str) -> Row:
+    traceback = cast(Any, eqn.source_info.traceback)
     frames = [f for f in (traceback.frames if traceback else []) if not _is_in(f, _PLUMBING)]
-    if frames:
-        frame = next((f for f in frames if not _is_in(f, _FRAMEWORKS)), frames[0])
-        row.file, row.line = frame.file_name, frame.line_num
-    return row
+    frame = next((f for f in frames if not _is_in(f, _FRAMEWORKS)), frames[0] if frames else None)
+    place = (frame.file_name, frame.line_num) if frame else ("", 0)
+    return Row(norm, steps.shape(x), steps.dtype(x).name, path, fused, reason, *place)
 
 
 def _is_in(frame: Any, modules: Sequence[str]) -> bool:

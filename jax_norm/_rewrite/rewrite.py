@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn
 
-from jax_norm._ops import marker
+from jax_norm._primitive import marker
 from jax_norm._region.from_jaxpr import (
     REMAT3,
     as_jaxpr,
@@ -45,7 +45,7 @@ _done: weakref.WeakKeyDictionary[Any, dict[_Scope, Rewritten]] = weakref.WeakKey
 
 
 def rewrite(jaxpr: Any, recognises: bool = False, mapped: int = 1) -> Rewritten:
-    """A jaxpr with no norm is returned as it is."""
+    """Returns the rewritten jaxpr, which is the same object if it has no norm."""
     return _rewrite(jaxpr, _Scope(recognises, mapped=mapped))
 
 
@@ -76,8 +76,8 @@ def _run_passes(jaxpr: Any, scope: _Scope) -> tuple[list[JaxprEqn], tuple[NearMi
         misses = [_as_seen_from(miss.eqn, miss) for miss in misses]
     for index, eqn in enumerate(eqns):
         if inner_jaxprs(eqn):
-            eqns[index], own = _rewrite_inside(eqn, scope)
-            misses += [_as_seen_from(eqn, miss) for miss in own]
+            eqns[index], inside = _rewrite_inside(eqn, scope)
+            misses += [_as_seen_from(eqn, miss) for miss in inside]
     return fuse_markers(eqns, jaxpr.outvars, scope.keeps_names, scope.mapped), tuple(misses)
 
 
@@ -99,7 +99,7 @@ def _rewrite_inside(eqn: JaxprEqn, outer: _Scope) -> tuple[JaxprEqn, list[NearMi
 
 
 def _hidden_norms(eqn: JaxprEqn, scope: _Scope) -> list[NearMiss]:
-    """The norms that would have been recognised in a function with derivative rules of its own."""
+    """Returns the norms that only their function's custom derivative keeps from being taken."""
     (body,) = inner_jaxprs(eqn)
     before, after = (
         [inner for inner in all_eqns(jaxpr) if inner.primitive is marker.primitive]
@@ -109,6 +109,6 @@ def _hidden_norms(eqn: JaxprEqn, scope: _Scope) -> list[NearMiss]:
 
 
 def _as_seen_from(eqn: JaxprEqn, miss: NearMiss) -> NearMiss:
-    """A derivative uses a norm's inner values, and that is then the reason to give."""
+    """Gives a miss in a derivative that as its reason: a derivative uses a norm's inner values."""
     is_differentiated = "jvp(" in str(eqn.source_info.name_stack)
     return miss._replace(reason=DIFFERENTIATED) if is_differentiated else miss

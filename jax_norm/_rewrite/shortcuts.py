@@ -8,68 +8,67 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
-from jax_norm._ops import marker
-from jax_norm._ops.batch.arrays import as_shortcut
-from jax_norm._ops.batch.ops import WITH_SHORTCUT, batch_norm
-from jax_norm._ops.marker import Norm
+from jax_norm._backends.built.reading import read
+from jax_norm._backends.choose import assign
+from jax_norm._primitive import marker
+from jax_norm._region.formula import SHORTCUT
 from jax_norm._region.from_jaxpr import have_one_context
+from jax_norm._region.geometry import Channels
+from jax_norm._region.program import Builder
+from jax_norm._region.region import Computation, Label, Region
 from jax_norm._rewrite.graph import Graph
-
-_SHARED_OPTIONS = (
-    "feature_axes",
-    "epsilon",
-    "dtype",
-    "axis_name",
-    "axis_index_groups",
-    "implementation",
-)
-_MOMENTS = 3  # The main norm's results after y. The shortcut's moments follow them.
-
-
-def has_shortcut(norm: Norm) -> bool:
-    return norm.op is WITH_SHORTCUT
+from jax_norm._rewrite.steps import dtype
 
 
 def join(graph: Graph, main: JaxprEqn) -> None:
-    """Does nothing unless `main` adds the output of such a norm."""
-    if not _is_batch_norm(main):
+    """Joins the marker with the norm whose output it adds, if a built kernel takes the two."""
+    first = main.params["region"]
+    if not _is_batch_norm(first):
         return
-    norm, operands = main.params["norm"], _operands(main)
-    residual = operands.get("residual")
-    if residual is None or norm.option("activation") != "relu":
+    operands = dict(zip(first.operand_names, main.invars, strict=True))
+    reading = read(first, {name: dtype(var) for name, var in operands.items()})
+    name = reading.sources["shortcut"].name if reading and "shortcut" in reading.sources else "x"
+    source = None if name == "x" else graph.producer(shortcut := operands.pop(name))
+    if source is None or not (second := marker.region_of(source)) or not _is_batch_norm(second):
         return
-    source = graph.producer(residual)
-    if source is None or not _is_batch_norm(source) or not graph.has_one_use(residual):
+    is_alike = (first.geometry, first.implementation) == (second.geometry, second.implementation)
+    has_one_type = source.invars[0].aval == shortcut.aval == operands["x"].aval
+    if not (is_alike and has_one_type and have_one_context(main, source)):
         return
-    other, given = source.params["norm"], _operands(source)
-    is_bare = "residual" not in given and not other.option("activation")
-    is_alike = all(norm.option(name) == other.option(name) for name in _SHARED_OPTIONS)
-    is_alike &= have_one_context(main, source)
-    has_one_type = given["x"].aval == residual.aval == operands["x"].aval
-    if not (is_bare and is_alike and has_one_type and residual is source.outvars[0]):
+    if shortcut is not source.outvars[0] or not graph.has_one_use(shortcut):
         return
 
-    operands |= as_shortcut(given)
-    joined = dataclasses.replace(
-        norm,
-        op=WITH_SHORTCUT,
-        operands=tuple(operands),
-        results=(*norm.results, *(_MOMENTS + index for index in other.results[1:])),
-        fused=(*norm.fused, "shortcut's norm"),
-    )
-    outvars = [*main.outvars, *source.outvars[1:]]
-    eqn = main.replace(invars=[*operands.values()], outvars=outvars, params={"norm": joined})
-    graph.replace([source, main], [eqn])
+    joined = _joined(first, name, second)
+    invars: list[Any] = [*operands.values(), *source.invars]
+    if not assign(joined, tuple(map(dtype, invars))).backend.is_generated:
+        outvars = [*main.outvars, *source.outvars[1:]]
+        graph.replace(
+            [source, main],
+            [main.replace(invars=invars, outvars=outvars, params={"region": joined})],
+        )
 
 
-def _is_batch_norm(eqn: JaxprEqn) -> bool:
-    """Whether it is a batch norm on the kernels, outside any vmap, whose output is used."""
-    if eqn.primitive is not marker.primitive:
+def _is_batch_norm(region: Region) -> bool:
+    """Returns whether it is one measured batch norm on the kernels, whose output is used."""
+    geometry = region.geometry
+    if not isinstance(geometry, Channels) or geometry.group or geometry.mapped or region.reason:
         return False
-    norm = eqn.params["norm"]
-    is_own = not (norm.obstacle or norm.maps or "mask" in norm.operands)
-    return norm.op is marker.op_of(batch_norm) and is_own and norm.results[0] == 0
+    return region.gives_output and len(region.computation.program.nodes_with_op("mean")) == 1
 
 
-def _operands(eqn: JaxprEqn) -> dict[str, Any]:
-    return dict(zip(eqn.params["norm"].operands, eqn.invars, strict=True))
+def _joined(first: Region, operand: str, second: Region) -> Region:
+    """Returns the region in which the second's output takes the place of the first's operand."""
+    names = {n: SHORTCUT + n for n in (*second.operand_names, *dict(second.computation.dtypes))}
+    names["x"], builder = "shortcut", Builder()
+    values = builder.inline(second.computation.program.renamed(names), {})
+    output, *moments = (result._replace(name=names[result.name]) for result in second.results)
+    values |= builder.inline(first.computation.program, {operand: values.pop(output.name)})
+    dtypes = dict(first.computation.dtypes) | {moment.name: moment.dtype for moment in moments}
+    ((norm, fused),), placements = first.labels, [p for p in first.operands if p[0] != operand]
+    return dataclasses.replace(
+        first,
+        computation=Computation.of(builder.finish(values), dtypes, {}),
+        operands=(*placements, *((names[name], placement) for name, placement in second.operands)),
+        results=(*first.results, *moments),
+        labels=(Label(norm, (*fused, "shortcut's norm")), *second.labels),
+    )

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Jaxpr
 from jax.interpreters import partial_eval as pe
 
-from jax_norm._ops import marker
+from jax_norm._primitive import marker
 from jax_norm._rewrite import opaque
 
 # Given the arrays and the other leaves, each in order, it returns a tree.
@@ -23,19 +24,19 @@ class Trace(NamedTuple):
     `rebuild` is None if the result has arrays that cannot be replaced.
     """
 
-    jaxpr: Any
+    jaxpr: Jaxpr
     consts: list[Any]
     rebuild: Callable[[list[jax.Array]], Any] | None
 
-    def run(self, jaxpr: Any) -> Any:
-        """The function's result, as a rewritten jaxpr computes it."""
+    def run(self, jaxpr: Jaxpr) -> Any:
+        """Returns the function's result, as a rewritten jaxpr computes it."""
         assert self.rebuild is not None
         arrays = jax.core.eval_jaxpr(jaxpr, self.consts)
         return self.rebuild([*map(_as_array, arrays, (var.aval for var in jaxpr.outvars))])
 
 
 def trace(function: Callable[..., Any], framework: str | None, *args: Any) -> Trace:
-    """Dead code is removed, so that it does not count as a second use of a value."""
+    """Traces the function. It drops dead code, which would count as a second use of a value."""
     rebuild = None
 
     def arrays_of(*args: Any) -> list[jax.Array]:
@@ -67,14 +68,13 @@ def _take_apart(node: Any, arrays: list[jax.Array], others: list[Any]) -> _Rebui
     if jax.tree_util.all_leaves([node]):
         others.append(node)
         return lambda arrays, others: next(others)
-    tree: Any
     children, tree = jax.tree.flatten(node, is_leaf=lambda child: child is not node)
     parts = [_take_apart(child, arrays, others) for child in children]
-    return lambda *leaves: tree.unflatten([rebuild(*leaves) for rebuild in parts])
+    return lambda *leaves: jax.tree.unflatten(tree, [rebuild(*leaves) for rebuild in parts])
 
 
 def _as_array(result: Any, aval: Any) -> jax.Array:
-    """A constant result comes back as a Python or NumPy value."""
+    """Returns the result as an array. A constant one comes as a Python or NumPy value."""
     if isinstance(result, jax.Array):
         return result
     return jnp.asarray(result, None if aval.weak_type else aval.dtype)

@@ -6,12 +6,12 @@ import sys
 
 import pytest
 
-from jax_norm._codegen import cache
+from jax_norm._runtime import cache
 
 PROGRAM = """
 import sys
 import jax, numpy as np, jax_norm
-from jax_norm._codegen import compiler
+from jax_norm._runtime import compiler
 
 compile, kinds = compiler._compile, []
 compiler._compile = lambda *args: kinds.append(args[-1]) or compile(*args)

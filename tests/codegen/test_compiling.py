@@ -19,12 +19,11 @@ from jax.sharding import PartitionSpec as P
 from oracles.batch import f32, lower_for_cuda
 from oracles.random_regions import random_region
 from oracles.region import draw_gradients, fused, left_to_xla, step
-from support.hlo import allow
 from support.machine_code import cuobjdump
 
 import jax_norm
-from jax_norm._codegen import compiler
-from jax_norm._primitive import extension, upcoming
+from jax_norm._primitive import upcoming
+from jax_norm._runtime import compiler, extension
 
 sys.path.insert(0, str(pathlib.Path(__file__).parents[2]))
 from benchmarks import neighbours
@@ -53,7 +52,7 @@ def test_the_benchmarks_regions(name, compiled, tmp_path):
     run = neighbours.step_of(region, neighbours.ours(region))
     text = lower_for_cuda(run, *neighbours.step_types(region))
     calls = 1 if region.passes[1] is None else 2
-    assert len(re.findall(r'handler = "jax_norm_\w+_region"', text)) == len(compiled) == calls
+    assert len(re.findall(r"@jax_norm_\w+_region", text)) == len(compiled) == calls
     assert not left_to_xla(text, math.prod(region.shape) // 2)
     for future in compiled.values():
         (tmp_path / "kernel.cubin").write_bytes(future.result())
@@ -69,14 +68,11 @@ def test_the_benchmarks_regions(name, compiled, tmp_path):
 
 @pytest.mark.once
 @pytest.mark.parametrize("seed", range(4))
-def test_random_regions_export_with_ptx(seed):
+def test_random_regions_for_an_unknown_gpu_have_ptx(seed):
     function, arrays = random_region(seed)
     ours = fused(function, "cuda")
-    allowed = allow("row_forward", "row_backward")
-    run = jax.jit(lambda *args: jax.tree.leaves(step(ours, *args)))
-    export = jax.export.export(run, platforms=["cuda"], disabled_checks=allowed)
-    text = export(arrays, draw_gradients(ours, arrays)).mlir_module()
-    assert text.count('handler = "jax_norm_row_region"') == text.count(".target sm_80") >= 2
+    text = lower_for_cuda(functools.partial(step, ours), arrays, draw_gradients(ours, arrays))
+    assert text.count("@jax_norm_row_region") == text.count(".target sm_80") >= 2
 
 
 def test_a_programs_kernels_compile_side_by_side(monkeypatch):
@@ -143,7 +139,7 @@ def wait(barrier, *_):
 
 THREADS = """
 import concurrent.futures, sys, time
-from jax_norm._codegen import compiler
+from jax_norm._runtime import compiler
 
 def finds_all_of_it(delay):
     time.sleep(delay / 50)

@@ -8,9 +8,10 @@ import pytest
 from oracles.batch import bf16, f32
 from oracles.region import fused
 from support.nvrtc import compile_cubin
+from support.regions import is_generated
 
-from jax_norm._codegen import compiler
 from jax_norm._region.elementwise import TABLE
+from jax_norm._runtime import compiler
 
 LOGICAL = ("and", "or", "xor", "not")
 SPECIAL = [0.0, -0.0, 0.5, -0.5, 1, -1, 1.5, 2.5, -2.5, 3, 30, -30, np.inf, -np.inf, np.nan]
@@ -57,7 +58,7 @@ def test_values_and_gradients(path, name):
             y = norm("rms", 1 + (a > 0).astype(a.dtype))
             return jax.lax.select(y > 0, plain(a, b, c, param), c)
 
-        assert "Region(" in str(jax.make_jaxpr(fused(region))(*arrays))
+        assert is_generated(fused(region), *arrays)
         actual = jax.jit(lambda *arrays: step(fused(region, path), *arrays))(*arrays)
         with jax.default_device(jax.devices("cpu")[0]):
             expected = step(

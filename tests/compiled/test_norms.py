@@ -13,8 +13,7 @@ from support.hlo import compiled_text, kernel_calls, on, size_of_x
 from support.sharded_cases import BATCH, GROUP, ROWS, SPLIT, collectives, shardings, step_of
 
 import jax_norm
-from jax_norm._codegen import compiler
-from jax_norm._primitive import extension
+from jax_norm._runtime import compiler, extension
 
 axis_types = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 
@@ -98,11 +97,10 @@ def test_every_family_runs_on_its_shard(h100s, name, kind, parameters):
     ("case", "spec"),
     [
         (ROWS, P("a", None, "b")),
-        (GROUP, P("a", "b")),
         (GROUP, P("a", None, "b")),
         (BATCH, P("a", None, "b")),
     ],
-    ids=["layer-width", "group-space", "group-channels", "batch-channels"],
+    ids=["layer-width", "group-channels", "batch-channels"],
 )
 def test_a_split_that_no_kernel_takes_gathers_nothing(h100s, case, spec):
     text = text_of(case, None, h100s(2, 2), spec)

@@ -13,6 +13,7 @@ from support.devices import compiled_step, pretending, repeated
 
 import jax_norm
 from jax_norm import _native
+from jax_norm._region.sync import Sync
 
 pytestmark = pytest.mark.gpu
 
@@ -66,8 +67,9 @@ def test_ragged_edges(case):
     ],
     ids=str,
 )
-def test_short_lived_blocks(case):
+def test_short_lived_blocks(case, monkeypatch):
     """The split kernels apply in them. Here each takes several tiles, and some take fewer."""
+    monkeypatch.setattr(Sync, "is_alone", False)
     mesh, whole = jax.sharding.Mesh(jax.devices()[:1], "d"), jax.sharding.PartitionSpec()
     norm = case.function("cuda", axis_name="d")
     synced = jax.shard_map(norm, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import pickle
 import subprocess
 import sys
 
@@ -19,14 +18,12 @@ from oracles.region import (
     draw_gradients,
     fused,
     rope,
-    step,
     turn_halves,
 )
 from support.devices import KINDS, pretending, repeated
-from support.hlo import allow
 
-from jax_norm._codegen import attributes
-from jax_norm._primitive import extension
+from jax_norm._backends.codegen import attributes
+from jax_norm._runtime import extension
 
 pytestmark = pytest.mark.gpu
 
@@ -91,34 +88,10 @@ def test_results_repeat_bit_for_bit_with_and_without_graphs():
     repeated(lambda arrays: list(function(*arrays[:2], keep, *arrays[2:])), (x, r, *others), given)
 
 
-LOAD = """
-import pickle, sys
-sys.modules["cuda.core"] = None
-import jax, numpy as np, jax_norm
-data, arrays, expected = pickle.load(sys.stdin.buffer)
-actual = jax.export.deserialize(data).call(*arrays)
-for own, other in zip(actual, expected, strict=True):
-    np.testing.assert_allclose(own, other, 1e-2, 1e-2)
-"""
-
-
-@pytest.mark.parametrize("chips", [None, (80,)], ids=["this GPU", "another GPU"])
-def test_an_export_runs_in_a_process_without_nvrtc(monkeypatch, chips):
-    def run(arrays, given):
-        return [
-            a.astype(f32) for a in jax.tree.leaves(step(fused(everything, "cuda"), arrays, given))
-        ]
-
-    arrays = arrays_for(3, 12_000)
-    arguments = arrays, draw_gradients(fused(everything), arrays)
-    expected = jax.device_get(jax.jit(run)(*arguments))
-    if chips:
-        monkeypatch.setattr(extension, "target_of", lambda _: extension.Target(chips, True))
-    allowed = allow("row_forward", "row_backward")
-    data = jax.export.export(jax.jit(run), disabled_checks=allowed)(*arguments).serialize()
-    subprocess.run(
-        [sys.executable, "-c", LOAD], input=pickle.dumps((data, arguments, expected)), check=True
-    )
+def test_the_driver_compiles_the_ptx_that_is_for_another_gpu(monkeypatch):
+    monkeypatch.setattr(extension, "target_of", lambda _: extension.Target((80,), True))
+    jax.clear_caches()
+    check(everything, *arrays_for(3, 12_000), implementation="cuda")
 
 
 CACHED = """

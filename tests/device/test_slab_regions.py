@@ -11,7 +11,7 @@ from oracles.random_regions import random_slab_region
 from oracles.region import cast, check, draw_gradients, formula, fused
 from support.devices import pretending, repeated
 
-from jax_norm._codegen import attributes
+from jax_norm._backends.codegen import attributes
 
 pytestmark = pytest.mark.gpu
 

@@ -99,7 +99,7 @@ def test_linen_inside_nnx(nnx):
 
     ours, stock = pytest.importorskip("jax_norm.nnx").accelerate(build()), build()
     traced = jax.make_jaxpr(lambda x: nnx.clone(ours)(x, mutable=["batch_stats"]))(X)
-    assert "fused=('relu',)" in str(traced)
+    assert "Region(batch_norm + relu" in str(traced)
     assert_close(*(model(X, mutable=["batch_stats"]) for model in (ours, stock)), 2e-5)
     jax.tree.map(assert_close, *(nnx.state(model, nnx.BatchStat) for model in (ours, stock)))
 

@@ -7,7 +7,7 @@ import pytest
 from support.devices import DEVICES, small_device
 
 from jax_norm import _native
-from jax_norm._ops.group.passes import fits_a_block
+from jax_norm._cost.estimates import fits_a_block
 
 pytestmark = pytest.mark.once
 

@@ -2,6 +2,7 @@
 
 import itertools
 import pathlib
+import re
 import sys
 
 import flax.linen as nn
@@ -10,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from oracles.batch import assert_close, bf16, f32, lower_for_cuda
-from oracles.region import check, formula
+from oracles.region import check, formula, fused
 from support.spellings import SPELLINGS
 
 import jax_norm
 import jax_norm.linen
-from jax_norm._ops import cost
+from jax_norm._cost.estimates import RowSizes
 
 sys.path.insert(0, str(pathlib.Path(__file__).parents[2]))
 from benchmarks.cases import SUITE
@@ -35,7 +36,7 @@ def text_of(call, implementation=None, function=None):
 def test_a_cliff_runs_as_rows_or_as_xlas_own_program(call):
     text = text_of(call)
     if call.norm != "batch" and (call.axis == 1 or call.groups == 1):
-        assert text.count('handler = "jax_norm_row_') == text.count("@jax_norm_") == 2
+        assert text.count("@jax_norm_row_") == text.count("@jax_norm_") == 2
     else:
         assert text == text_of(call, "xla") and "@jax_norm_" in text_of(call, "cuda")
 
@@ -141,20 +142,25 @@ def test_a_loss_that_xla_would_never_write_is_not_taken():
         ((64, 6, 7), {"axis": 1, "groups": 6}),
     ],
 )
-def test_groups_as_rows_against_float64(monkeypatch, path, shape, options):
-    monkeypatch.setattr(cost, "prefers_rows", lambda *_: True)
-    monkeypatch.setattr(cost, "prefers_xla", lambda *_: False)
+@pytest.mark.parametrize(
+    ("activation", "calls"),
+    [(jax.nn.silu, ["forward", "backward"]), (jax.nn.gelu, ["region"] * 2)],
+    ids=["built", "generated"],
+)
+def test_groups_as_rows_against_float64(monkeypatch, path, shape, options, activation, calls):
+    monkeypatch.setattr(RowSizes, "on_kernels", lambda _: 0)
     rng = np.random.default_rng(0)
     x, parameters = (
         rng.normal(size=shape).astype(f32),
         rng.normal(size=(2, shape[options.get("axis", -1)])).astype(f32),
     )
-    check(
-        lambda norm, *arrays: jax.nn.silu(norm("group", *arrays, **options)),
-        x,
-        *parameters,
-        implementation=path,
-    )
+
+    def function(norm, *arrays):
+        return activation(norm("group", *arrays, **options))
+
+    check(function, x, *parameters, implementation=path)
+    step = jax.value_and_grad(lambda *arrays: fused(function, path)(*arrays).sum())
+    assert re.findall(r"@jax_norm_row_(\w+)", lower_for_cuda(step, x, *parameters)) == calls
 
 
 @pytest.mark.arithmetic

@@ -9,7 +9,7 @@ from oracles.group import GroupCase
 from oracles.row import RowCase
 
 import jax_norm
-from jax_norm._ops.moments import measure_rows_at_once
+from jax_norm._region.moments import measure_rows_at_once
 
 pytestmark = pytest.mark.arithmetic
 
@@ -54,7 +54,7 @@ def test_the_single_reduction_of_small_calls(width, place):
     where = {"first": 0, "last": -1, "quarters": np.s_[:: width // 4]}[place]
     x = 100 + np.random.default_rng(0).standard_normal((2, width), f32)
     x[0, where], x[1, where] = 0, 1e4
-    mean, var = jax.jit(measure_rows_at_once)(x)
+    mean, var, _ = jax.jit(measure_rows_at_once)(x)
     for row_mean, row_var, values in zip(mean, var, np.float64(x), strict=True):
         assert abs(row_var[0] / values.var() - 1) < 1e-5
         assert abs(row_mean[0] - values.mean()) < 1e-5 * np.ptp(values)

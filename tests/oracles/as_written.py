@@ -9,7 +9,6 @@ import numpy as np
 from oracles.batch import assert_close, lower_for_cuda
 from oracles.region import draw_gradients, is_float, step
 from oracles.row import in_float64
-from support.hlo import named_by_handler
 
 import jax_norm
 
@@ -56,7 +55,7 @@ def kernels_of(function, *arrays):
     """Our custom calls in the CUDA lowering of forward and backward."""
     ours = functools.partial(step, accelerated(function))
     text = lower_for_cuda(ours, arrays, draw_gradients(function, arrays))
-    return re.findall(r"custom_call @jax_norm_(\w+)", named_by_handler(text))
+    return re.findall(r"custom_call @jax_norm_(\w+)", text)
 
 
 def found_in(function, *arrays):

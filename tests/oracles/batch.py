@@ -6,7 +6,6 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
-from support.hlo import named_by_handler
 
 import jax_norm
 
@@ -208,5 +207,5 @@ def lower_for_cuda(function, *args):
 def custom_calls(function, *args):
     """Our calls in the CUDA lowering, in order: (name, operand names, result names)."""
     pattern = r'@jax_norm_[a-z]+_(\w+)\(.*operands = "([^"]*)".*?results = "([^"]*) workspace"'
-    found = re.findall(pattern, named_by_handler(lower_for_cuda(function, *args)))
+    found = re.findall(pattern, lower_for_cuda(function, *args))
     return [(name, {*operands.split()}, {*results.split()}) for name, operands, results in found]

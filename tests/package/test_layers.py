@@ -15,9 +15,11 @@ PACKAGE, DEVICE = ROOT / "jax_norm", ROOT / "src" / "device"
 LAYERS = [
     "_native",
     "_region",
+    "_runtime",
+    "_cost",
+    "_backends",
     "_primitive",
-    "_codegen",
-    "_ops",
+    "_norms",
     "_rewrite",
     "__init__",
     "_frameworks",
@@ -65,7 +67,7 @@ def test_device_code_includes_only_device_code_and_launches_nothing():
 
 
 @pytest.mark.parametrize(
-    "line", ["import jax_norm", "from jax_norm import fuse", "from jax_norm._ops.row import ops"]
+    "line", ["import jax_norm", "from jax_norm import fuse", "from jax_norm._norms import row"]
 )
 def test_an_upward_import_is_noticed(line):
     assert upward_imports("_primitive.kernel", line)

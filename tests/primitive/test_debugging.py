@@ -45,14 +45,18 @@ def test_forward(norm, name, wrapper):
     def model(x):
         return norm(culprit(jax.nn.relu(norm(x)))).sum()
 
-    with pytest.raises(FloatingPointError, match=f"forward pass of jax_norm's {name}") as caught:
+    with pytest.raises(
+        FloatingPointError, match=f"forward pass of jax_norm's [a-z, ]*{name}"
+    ) as caught:
         WRAPPERS[wrapper](model)(X)
     assert "culprit" in callers(caught)
 
 
 @pytest.mark.parametrize("name", NORMS)
 def test_backward(norm, name):
-    with pytest.raises(FloatingPointError, match=f"backward pass of jax_norm's {name}.* dx"):
+    with pytest.raises(
+        FloatingPointError, match=f"backward pass of jax_norm's [a-z, ]*{name}.* dx"
+    ):
         jax.jit(lambda x: jax.vjp(norm, x)[1](x * jnp.inf))(X)
 
 

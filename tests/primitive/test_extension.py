@@ -10,7 +10,7 @@ import pytest
 from oracles.batch import Case, lower_for_cuda
 
 from jax_norm import _native
-from jax_norm._primitive import extension
+from jax_norm._runtime import extension
 
 CASE = Case((4, 8))
 

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 from oracles.batch import f32, lower_for_cuda
 
 import jax_norm
-from jax_norm._primitive import extension
+from jax_norm._runtime import extension
 
 VARIABLE = "JAX_NORM_LAUNCH_MARGIN"
 X = np.ones((4, 16, 8), f32)
@@ -29,7 +29,10 @@ def no_margin(monkeypatch):
 
 
 def pretend_gpus(monkeypatch, *multiprocessors):
-    gpus = [types.SimpleNamespace(core_count=count) for count in multiprocessors]
+    gpus = [
+        types.SimpleNamespace(core_count=count, compute_capability="9.0")
+        for count in multiprocessors
+    ]
     extension.require()  # It keeps what it finds out about the real devices.
     monkeypatch.setattr(extension, "local_gpus", lambda: gpus)
 

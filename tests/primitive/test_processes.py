@@ -11,7 +11,6 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -90,22 +89,6 @@ def test_the_persistent_cache_hits_in_a_second_process(tmp_path):
     (first,), (second,) = (finish(start("cache", tmp_path)) for _ in range(2))
     assert first["misses"] > 0 and second["misses"] == 0 and second["hits"] > 0
     assert first["results"] == second["results"]
-
-
-@pytest.mark.parametrize("platform", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_export(platform):
-    def norms(x):
-        return jax_norm.layer_norm(jax_norm.group_norm(jax_norm.batch_norm(x)[0], num_groups=2))
-
-    x = np.random.default_rng(0).normal(size=(4, 6, 8)).astype(np.float32)
-    targets = [f"jax_norm_{norm}_forward" for norm in ("batch", "group", "row")]
-    checks = [jax.export.DisabledSafetyCheck.custom_call(target) for target in targets]
-    exported = jax.export.export(jax.jit(norms), platforms=("cpu", "cuda"), disabled_checks=checks)(
-        x
-    )
-    assert all(target in exported.mlir_module() for target in targets)
-    loaded = jax.export.deserialize(exported.serialize())
-    np.testing.assert_allclose(loaded.call(x), norms(x), atol=1e-5)
 
 
 def run_host(port, index):

@@ -75,7 +75,7 @@ def test_a_fused_shortcut(kind, choices):
     with jax.set_mesh(mesh):
         arrays = jax.device_put(inputs, shardings(inputs, mesh, spec))
         step = step_of(jax_norm.fuse(block))
-        assert "residual_scale" in str(jax.make_jaxpr(jax_norm.fuse(block))(arrays))
+        assert "shortcut's norm" in str(jax.make_jaxpr(jax_norm.fuse(block))(arrays))
         compiled = step.lower(arrays).compile()
         assert_close(compiled(arrays), expected, 3e-5)
     assert are_all_taken(choices)
@@ -83,12 +83,14 @@ def test_a_fused_shortcut(kind, choices):
 
 
 def test_batch_norm_runs_the_split_stages_with_three_all_reduces(monkeypatch):
-    stages, run = set(), lowering.run_reference
-    monkeypatch.setattr(
-        lowering,
-        "run_reference",
-        lambda kernel, *rest: stages.add(kernel.target) or run(kernel, *rest),
-    )
+    stages, run = set(), lowering.run_in_jax
+
+    def noting(call, *arrays):
+        if call.is_arranged:
+            stages.add((call.task.is_backward, call.task.slabs.stage.name))
+        return run(call, *arrays)
+
+    monkeypatch.setattr(lowering, "run_in_jax", noting)
     inputs, mesh = BATCH.draw(), mesh_of(AxisType.Auto)
     arrays = jax.device_put(inputs, shardings(inputs, mesh, P(BOTH)))
 
@@ -97,9 +99,7 @@ def test_batch_norm_runs_the_split_stages_with_three_all_reduces(monkeypatch):
 
     moves = collectives(jax.jit(step).lower(arrays).compile().as_text())
     assert moves == [("all-reduce", 32), ("all-reduce", 64), ("all-reduce", 64)]
-    assert stages == {
-        f"jax_norm_batch_{s}" for s in ("stats", "apply", "backward_reduce", "backward_apply")
-    }
+    assert stages == {(back, stage) for back in (False, True) for stage in ("REDUCE", "APPLY")}
 
 
 @pytest.mark.parametrize("case", [ROWS, GROUP], ids=["layer", "group"])
@@ -114,11 +114,10 @@ def test_the_other_norms_forward_needs_no_collective(case):
     ("case", "spec"),
     [
         (BATCH, P("a", None, "b")),
-        (GROUP, P(None, "a")),
         (GROUP, P(None, None, "a")),
         (ROWS, P("a", None, "b")),
     ],
-    ids=["batch-channels", "group-space", "group-channels", "layer-width"],
+    ids=["batch-channels", "group-channels", "layer-width"],
 )
 def test_other_shardings_are_left_to_xla_and_gather_nothing(case, spec, kind, choices):
     moves, text = run_sharded(case, kind, spec)
@@ -127,9 +126,13 @@ def test_other_shardings_are_left_to_xla_and_gather_nothing(case, spec, kind, ch
 
 
 @axis_types
-def test_batch_norm_with_a_sharded_spatial_axis_is_right(kind):
-    moves, _ = run_sharded(Case((4, 6, 32), activation="relu"), kind, P(None, "a"))
-    assert kind == AxisType.Auto or all(size <= 64 for _, size in moves)
+@pytest.mark.parametrize(
+    "case", [Case((4, 6, 32), activation="relu"), GROUP], ids=["batch", "group"]
+)
+def test_a_sharded_spatial_axis_gathers_nothing(case, kind, choices):
+    moves, _ = run_sharded(case, kind, P(None, "a"))
+    assert are_all_taken(choices) == (kind == AxisType.Auto)
+    assert all(size < np.prod(case.shape) / 2 for _, size in moves)
 
 
 def test_a_part_of_a_mesh_axis_on_each_of_two_axes(choices):
@@ -139,7 +142,7 @@ def test_a_part_of_a_mesh_axis_on_each_of_two_axes(choices):
     x = np.random.default_rng(0).normal(size=(8, 16)).astype(np.float32)
     mesh = jax.make_mesh((4,), ("a",), (AxisType.Auto,), devices=jax.devices("cpu"))
     assert_close(jax.jit(norm)(jax.device_put(x, jax.NamedSharding(mesh, P("a")))), norm(x))
-    assert [shard for *_, shard in choices] == [(1, 2, 1, 16)]
+    assert [shard for *_, shard in choices] == [(1, 2, 16)]
 
 
 @pytest.mark.parametrize("case", [Case((7, 3, 8), activation="relu"), ROWS, GROUP], ids=str)
@@ -208,7 +211,7 @@ def test_vmap_over_a_sharded_axis(kind, choices):
     [
         (P(BOTH), ["kernel"] * 2),
         (P("a", None, "b"), ["JAX"] * 2),
-        (P(None, "a"), ["kernel", "JAX"]),
+        (P(None, "a"), ["kernel"] * 2),
     ],
     ids=["batch", "channels", "positions"],
 )

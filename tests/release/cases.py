@@ -1,4 +1,4 @@
-"""The programs that commit 415a145 saved with `jax.export`, each with its float64 oracle.
+"""The programs that 0.1.0 saved with `jax.export`, each with its float64 oracle.
 
 The saved files fix these shapes, dtypes and options, so a case must never change.
 """

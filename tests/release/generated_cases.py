@@ -1,4 +1,4 @@
-"""The programs that 0.2.0 (commit 924dc3c) saved with `jax.export`. Most have generated kernels.
+"""The programs that 0.2.0 saved with `jax.export`. Most have generated kernels.
 
 Each is a function for `oracles.region.check`, and the shapes and dtypes of its arrays. The saved
 files fix all of that, so a case must never change.

@@ -1,6 +1,6 @@
 """Saves each of `cases.CASES`, with its VJP, into `programs/0.1.0/`.
 
-The committed files came from commit 415a145 under jax 0.10.2, and they show that its programs still
+The committed files came from 0.1.0 under jax 0.10.2, and they show that its programs still
 run. Do not save them again with a later jax_norm. With that commit installed, the command was:
 
     PYTHONPATH=tests python -P -m release.save

@@ -1,6 +1,6 @@
 """Saves each of `generated_cases.CASES`, with its VJP, into `programs/0.2.0/`.
 
-The committed files came from commit 924dc3c, under jax 0.10.2 with NVRTC 13.0. Do not save them
+The committed files came from 0.2.0, under jax 0.10.2 with NVRTC 13.0. Do not save them
 again with a later jax_norm. With that commit installed, the command was:
 
     PYTHONPATH=tests python -P -m release.save_generated

@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from jax_norm._codegen.buffers import Role
-from jax_norm._codegen.row.schedule import Kind
+from jax_norm._backends.codegen.buffers import Role
+from jax_norm._backends.row.schedule import ExchangeKind
 
 pytestmark = pytest.mark.once
 
@@ -21,7 +21,7 @@ def compile_checks(sources):
         "-fsyntax-only",
         "-I",
         sources,
-        sources / "host/region/frozen.cc",
+        sources / "host/saved_programs/frozen.cc",
     ]
     return subprocess.run(command, capture_output=True, text=True)
 
@@ -33,7 +33,7 @@ def test_nothing_has_changed():
 
 def test_the_generator_has_the_same_numbers():
     assert [*map(int, Role)] == [*range(11)] and (Role.SUM, Role.BITS_OUTPUT) == (7, 10)
-    assert (Kind.SUMS, Kind.MOMENTS, Kind.MAX) == (0, 1, 2)
+    assert (ExchangeKind.SUMS, ExchangeKind.MOMENTS, ExchangeKind.MAX) == (0, 1, 2)
 
 
 @pytest.mark.parametrize(

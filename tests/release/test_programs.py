@@ -1,4 +1,4 @@
-"""Programs that commit 415a145 exported still load, and give the right values and gradients."""
+"""Programs that 0.1.0 exported still load, and give the right values and gradients."""
 
 import re
 import subprocess

@@ -9,6 +9,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from oracles.batch import assert_close, f32
 from support.fuse_cases import S, X, assert_same, batch, fused_by, layer
+from support.regions import is_generated
 
 import jax_norm
 from jax_norm import fuse
@@ -88,9 +89,8 @@ def after_norm(activation):
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_functions_are_not_taken_for_a_built_activation(name):
     """They get a generated kernel, or stay with XLA."""
-    program = str(jax.make_jaxpr(fuse(lambda x, s: OTHERS[name](batch(x, s))))(X, S))
-    assert "Region(" in program or "('activation', None)" in program
-    assert_same(after_norm(OTHERS[name]), X, S)
+    function = fuse(lambda x, s: OTHERS[name](batch(x, s)))
+    assert is_generated(function, X, S) or fused_by(function, X, S) == [""]
 
 
 @pytest.mark.parametrize("name", SAME)
@@ -134,7 +134,7 @@ def test_a_rule_with_two_results_holds_in_second_derivatives_too():
         return (first, second), (2 * second * tangents[0], 3 * first * tangents[0])
 
     function = after_norm(jax.jit(lambda y: pair(y)[0]))
-    assert "Region(" in str(jax.make_jaxpr(fuse(function))(X, S))
+    assert is_generated(fuse(function), X, S)
     assert_same(function, X, S)
     assert_same(function, X, S, wrap=lambda f: jax.grad(lambda x, s: f(x, s).sum(), 1))
 
@@ -175,14 +175,14 @@ def test_an_effect_is_kept():
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 @pytest.mark.parametrize("check_vma", [True, False, None], ids=["vma", "no vma", "jit"])
 @pytest.mark.parametrize(
-    ("activation", "is_generated"), [(relu, False), (leaky(0.25), True)], ids=["relu", "leaky"]
+    ("activation", "generates"), [(relu, False), (leaky(0.25), True)], ids=["relu", "leaky"]
 )
-def test_on_a_mesh(kind, check_vma, activation, is_generated):
+def test_on_a_mesh(kind, check_vma, activation, generates):
     function = jax.vmap(after_norm(activation), (0, None))
     if check_vma is not None:
         specs = {"in_specs": (P("a"), P()), "out_specs": P("a")}
         function = jax.shard_map(function, **specs, check_vma=check_vma)
     with jax.set_mesh(jax.make_mesh((2,), ("a",), (kind,), devices=jax.devices("cpu")[:2])):
         x = jax.device_put(X, P("a"))
-        assert ("Region(" in str(jax.make_jaxpr(fuse(function))(x, S))) == is_generated
+        assert (is_generated(fuse(function), x, S)) == generates
         assert_same(function, x, S)

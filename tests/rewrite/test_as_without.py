@@ -104,7 +104,7 @@ def test_a_masked_norm_in_a_custom_vjp_keeps_its_demand(wrap):
 
     own = jax.custom_vjp(norm)
     own.defvjp(lambda x: (norm(x), x), lambda x, gradient: jax.vjp(norm, x)[1](gradient))
-    assert 'handler = "jax_norm_row_region"' in lower_for_cuda(wrap(fuse(own)), X)
+    assert "@jax_norm_row_region" in lower_for_cuda(wrap(fuse(own)), X)
     with pytest.raises(ValueError, match="needs an NVIDIA GPU"):
         wrap(fuse(own))(X)
 

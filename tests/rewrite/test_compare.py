@@ -9,7 +9,7 @@ import pytest
 from support.fuse_cases import S, X
 
 import jax_norm
-from jax_norm._ops import marker
+from jax_norm._primitive import marker
 from jax_norm._rewrite import comparison
 
 

@@ -14,7 +14,7 @@ from support.fuse_cases import R, S, X, batch, block, layer
 
 import jax_norm
 from jax_norm import explain
-from jax_norm._codegen import attributes
+from jax_norm._backends.codegen import attributes
 
 ROOT = pathlib.Path(__file__).parents[2]
 

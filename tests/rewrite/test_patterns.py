@@ -21,10 +21,11 @@ from support.fuse_cases import (
     layer,
     projected,
 )
+from support.regions import is_generated
 
 import jax_norm
 from jax_norm import explain, fuse
-from jax_norm._primitive import extension
+from jax_norm._runtime import compiler, extension
 
 
 @jax.custom_jvp
@@ -264,3 +265,16 @@ def test_a_norm_is_channels_first_where_xla_stores_convolutions_so(
     assert ("channels-first layout" in row.fused) == is_moved
     if is_moved and dtype == f32:
         assert_same(function, x, S)
+
+
+@pytest.mark.parametrize("name", [name for name in TAKEN if name != "mask"])
+def test_without_nvrtc_a_built_kernel_still_takes_all_that_it_covers(monkeypatch, name):
+    function, expected = TAKEN[name]
+
+    def with_more(*arrays):
+        return jax.tree.map(lambda y: jnp.tanh(y) * 3, function(*arrays))
+
+    generates = is_generated(fuse(function), X, R, S)
+    monkeypatch.setattr(compiler, "why_unavailable", lambda: "There is no NVRTC.")
+    assert not is_generated(fuse(with_more), X, R, S)
+    assert generates or sorted(fused_by(with_more, X, R, S)) == sorted(expected)

@@ -20,6 +20,7 @@ from oracles.region import (
     step,
     turn_halves,
 )
+from support.regions import is_generated
 
 import jax_norm
 from jax_norm._primitive import partitioning
@@ -54,7 +55,7 @@ def test_inside_fuse(path, name):
     def function(norm, *arrays):
         return WRAPS[name](functools.partial(block, norm))(*arrays)
 
-    assert "Region(" in str(jax.make_jaxpr(fused(function))(X, R, S))
+    assert is_generated(fused(function), X, R, S)
     check(function, X, R, S, implementation=path, tolerance=1e-4)
 
 

@@ -9,9 +9,10 @@ import pytest
 from oracles.batch import bf16, f32
 from oracles.random_regions import random_region
 from oracles.region import ROPES, assert_takes_all, cast, check, check_all_taken, fused, rope
+from support.regions import is_generated
 
 import jax_norm
-from jax_norm._primitive import extension
+from jax_norm._runtime import extension
 
 RNG = np.random.default_rng(0)
 X, R = RNG.normal(size=(2, 3, 5, 4, 16)).astype(f32)
@@ -28,8 +29,7 @@ def test_random_regions(seed):
 
 def test_random_regions_are_generated():
     cases = [random_region(seed) for seed in range(24)]
-    programs = [str(jax.make_jaxpr(fused(function))(*arrays)) for function, arrays in cases]
-    assert sum("Region(" in program for program in programs) >= 20
+    assert sum(is_generated(fused(function), *arrays) for function, arrays in cases) >= 20
 
 
 ACTIVATIONS = [

@@ -9,7 +9,7 @@ import pytest
 from oracles.as_written import accelerated
 
 import jax_norm
-from jax_norm._ops import marker
+from jax_norm._primitive import marker
 from jax_norm._rewrite.rewrite import rewrite
 
 

@@ -18,6 +18,7 @@ from oracles.region import (
     our_norm,
     step,
 )
+from support.regions import is_generated
 
 import jax_norm
 
@@ -47,8 +48,7 @@ def test_random_regions(seed):
 
 def test_random_regions_are_generated():
     cases = [random_slab_region(seed) for seed in range(24)]
-    programs = [str(jax.make_jaxpr(fused(function))(*arrays)) for function, arrays in cases]
-    assert sum("Region(" in program for program in programs) >= 20
+    assert sum(is_generated(fused(function), *arrays) for function, arrays in cases) >= 20
 
 
 @pytest.mark.parametrize("kind", ["batch", "group"])

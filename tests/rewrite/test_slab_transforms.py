@@ -11,6 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from oracles.batch import assert_close, f32, lower_for_cuda
 from oracles.region import WRAPS, check, formula, fused, gradient
+from support.regions import is_generated
 
 from jax_norm._primitive import partitioning
 
@@ -57,7 +58,7 @@ def test_vmap_inside_fuse(path, block):
     def function(norm, *arrays):
         return jax.vmap(functools.partial(block, norm), (0, 0, None))(*arrays)
 
-    assert "Region(" in str(jax.make_jaxpr(fused(function))(X, R, S))
+    assert is_generated(fused(function), X, R, S)
     check(function, X, R, S, implementation=path, tolerance=1e-4)
 
 
@@ -100,7 +101,7 @@ def both_results(function):
 
 def check_synced(block, wrap, implementation=None, **options):
     synced = fused(functools.partial(block, axis_name="i", **options), implementation)
-    assert "jax_norm_slab_region" in str(jax.make_jaxpr(both_results(wrap(synced)))(X, R, S))
+    assert is_generated(both_results(wrap(synced)), X, R, S)
     return jax.jit(both_results(wrap(synced)))(X, R, S)
 
 
@@ -151,8 +152,8 @@ def test_an_epilogue_adds_no_collective():
         text = lower_for_cuda(both_results(MAPS["unchecked"](fused(block, "cuda"))), X, R, S)
         return re.findall(r"stablehlo\.(all_\w+|collective\w+)", text), "slab_region" in text
 
-    built, is_generated = collectives(jax.nn.relu)
-    assert built and not is_generated and collectives(jax.nn.gelu) == (built, True)
+    built, generates = collectives(jax.nn.relu)
+    assert built and not generates and collectives(jax.nn.gelu) == (built, True)
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)

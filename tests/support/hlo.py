@@ -27,18 +27,12 @@ def allow(*names):
     return [jax.export.DisabledSafetyCheck.custom_call(f"jax_norm_{name}") for name in names]
 
 
-def named_by_handler(text):
-    """A program's text, with each of our custom calls named after the handler that runs it."""
-    pattern = r'(@|target=")jax_norm_\w+(?=.*\bhandler = "(\w+)")'
-    return re.sub(pattern, r"\1\2", text)
-
-
 def kernel_calls(text):
     """For each of our custom calls: its name, the types of its operands, and its attributes."""
     pattern = (
         r'target="jax_norm_(\w+)", operand_layout_constraints=\{(.*?\})\}, .*backend_config=(.*)'
     )
-    return re.findall(pattern, named_by_handler(text))
+    return re.findall(pattern, text)
 
 
 def size_of_x(call):
@@ -46,7 +40,7 @@ def size_of_x(call):
 
 
 def moved_bytes(text):
-    """The size of each array that a collective gives. An asynchronous one lists its operands too."""
+    """The size of each array that a collective gives. An async one lists its operands too."""
     kinds = r"(?:all-\w+(?:-all)?|collective-permute|reduce-scatter)"
     return [
         math.prod(map(int, filter(None, sizes.split(",")))) * int(bits or 8) // 8

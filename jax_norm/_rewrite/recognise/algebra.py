@@ -111,9 +111,11 @@ def as_constant(p: Polynomial) -> float | None:
 
 @_cached
 def atoms(p: Polynomial) -> frozenset[Atom]:
-    """Also those inside functions and stacks."""
-    own = {atom for monomial, _ in p for atom, _ in monomial}
-    return frozenset(own).union(*(atoms(arg) for atom in own for arg in getattr(atom, "args", ())))
+    """Returns all atoms, including those inside functions and stacks."""
+    outer = {atom for monomial, _ in p for atom, _ in monomial}
+    return frozenset(outer).union(
+        *(atoms(arg) for atom in outer for arg in getattr(atom, "args", ()))
+    )
 
 
 @_cached
@@ -155,7 +157,7 @@ def power(p: Polynomial, exponent: int) -> Polynomial:
 
 
 def substitute(p: Polynomial, replace: Callable[[Atom], Polynomial]) -> Polynomial:
-    """`replace` sees a function or a stack after its arguments have been replaced."""
+    """Replaces each atom. `replace` sees a function or a stack after its arguments."""
 
     def value(atom: Atom) -> Polynomial:
         if isinstance(atom, Function | Stacked):
@@ -181,7 +183,7 @@ def moved(p: Polynomial, move: Move) -> Polynomial:
 
 @_cached
 def averaged(p: Polynomial, move: Move, devices: Over) -> Polynomial:
-    """The mean over the axes that `move` drops, and over those devices."""
+    """Returns the mean over the axes that `move` drops, and over those devices."""
     dropped = [axis for axis, new in enumerate(move.axes) if new is None]
 
     def along_dropped(atom: Atom) -> list[indexing.Digit]:
@@ -237,11 +239,11 @@ def _collect(terms: Iterable[tuple[Monomial, float]]) -> Polynomial:
     for monomial, coefficient in terms:
         parts[monomial].append(coefficient)
     result = []
-    for monomial, own in parts.items():
-        if not all(map(math.isfinite, own)):
+    for monomial, coefficients in parts.items():
+        if not all(map(math.isfinite, coefficients)):
             raise NotProved
-        total = math.fsum(own)
-        if abs(total) > _TOLERANCE * sum(map(abs, own)):
+        total = math.fsum(coefficients)
+        if abs(total) > _TOLERANCE * sum(map(abs, coefficients)):
             result.append((monomial, total))
         elif has(term(monomial), Operand):  # A NaN in it would not cancel.
             raise NotProved
@@ -257,5 +259,7 @@ def _within_limits(p: Polynomial) -> Polynomial:
 
 @_cached
 def _length(p: Polynomial) -> int:
-    own = [atom for monomial, _ in p for atom, _ in monomial]
-    return len(p) + len(own) + sum(_length(arg) for a in own for arg in getattr(a, "args", ()))
+    factors = [atom for monomial, _ in p for atom, _ in monomial]
+    return (
+        len(p) + len(factors) + sum(_length(arg) for a in factors for arg in getattr(a, "args", ()))
+    )

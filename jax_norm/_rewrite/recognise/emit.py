@@ -10,13 +10,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
-from jax_norm._ops.batch.ops import batch_norm
-from jax_norm._ops.group.ops import group_norm, instance_norm
-from jax_norm._ops.row import any_factor
-from jax_norm._ops.row.ops import layer_norm, rms_norm
+from jax_norm._norms.batch import batch_norm
+from jax_norm._norms.call import call_norm
+from jax_norm._norms.group import group_norm, instance_norm
+from jax_norm._norms.row import layer_norm, rms_norm
 from jax_norm._region import evaluate, from_jaxpr
-from jax_norm._region.program import Node
+from jax_norm._region.formula import SCALAR, Formula
+from jax_norm._region.geometry import Rows
+from jax_norm._region.program import Node, Program, numbered
 from jax_norm._rewrite.recognise import algebra, indexing, proof
 from jax_norm._rewrite.recognise.algebra import Atom, Function, Moment, Operand, Polynomial
 from jax_norm._rewrite.recognise.indexing import Indexing, Shape
@@ -60,16 +63,16 @@ def run(replacement: Replacement, x: jax.Array, operands: dict[int, jax.Array]) 
         y = (y + parameters["bias"] if "bias" in parameters else y).astype(dtype)
 
     def statistic(p: Polynomial, shape: Shape, dtype: np.dtype) -> jax.Array:
-        (own,) = {atom.indexing for atom in algebra.atoms(p) if isinstance(atom, Moment)}
+        (view,) = {atom.indexing for atom in algebra.atoms(p) if isinstance(atom, Moment)}
         arrays = {MEAN: moments[0], VARIANCE: moments[1]}
 
         def leaf(atom: Any) -> jax.Array:
-            return _view(arrays[atom], own, shape, range(len(shape)))
+            return _view(arrays[atom], view, shape, range(len(shape)))
 
         return jnp.broadcast_to(_evaluate(proof.with_symbols(p, True), leaf), shape).astype(dtype)
 
     pairs = zip(replacement.statistics, others, strict=True)
-    return [y.reshape(shape), *(statistic(p, *own) for p, own in pairs)]
+    return [y.reshape(shape), *(statistic(p, *types) for p, types in pairs)]
 
 
 def _axes_of_parameters(form: Form, plan: Plan) -> Sequence[int]:
@@ -81,7 +84,12 @@ def _axes_of_parameters(form: Form, plan: Plan) -> Sequence[int]:
 
 
 def _row(
-    form: Form, plan: Plan, x: jax.Array, parameters: Any, dtype: Any, operands: Any
+    form: Form,
+    plan: Plan,
+    x: jax.Array,
+    parameters: dict[str, Any],
+    dtype: DTypeLike,
+    operands: dict[int, jax.Array],
 ) -> list[jax.Array]:
     axes = plan.axes
     is_moved = axes[-1] != x.ndim - 1
@@ -91,36 +99,48 @@ def _row(
             for array in (x, *parameters.values())
         )
         parameters = dict(zip(parameters, moved, strict=True))
-    options = {"axis": tuple(range(-len(axes), 0)), "dtype": dtype}
+    last = tuple(range(x.ndim - len(axes), x.ndim))
+    norm = layer_norm if form.centered else rms_norm
     if form.factor is None:
-        norm = layer_norm if form.centered else rms_norm
-        y = norm(x, **parameters, epsilon=form.epsilon, **options)
+        y = norm(x, **parameters, axis=last, epsilon=form.epsilon, dtype=dtype)
     else:
-        numbers = sorted(a.number for a in algebra.atoms(form.factor) if isinstance(a, Operand))
-
-        def factor(*values: jax.Array) -> jax.Array:
-            atoms = [VARIANCE, *(Operand((), number) for number in numbers)]
-            assert form.factor is not None
-            return _evaluate(form.factor, dict(zip(atoms, values, strict=True)).__getitem__)
-
-        program = from_jaxpr.trace(factor, [False] * (1 + len(numbers)))
-        scalars = [operands[number].reshape(()) for number in numbers]
-        y = any_factor.mark(x, form.centered, program, scalars, **parameters, **options)
+        factor, scalars = _factor(form.factor, operands)
+        arrays = {"x": x, **parameters, **numbered(scalars, SCALAR)}
+        formula = Formula(np.dtype(dtype), centered=form.centered, factor=factor)
+        y = call_norm(norm.__name__, formula, Rows(last), arrays, ("y",), None)["y"]
     return [jnp.moveaxis(y, -1, axes[0]) if is_moved else y]
 
 
+def _factor(factor: Polynomial, operands: dict[int, jax.Array]) -> tuple[Program, list[jax.Array]]:
+    """Returns the factor as a program of the variance and of some scalars, and those scalars."""
+    numbers = sorted(atom.number for atom in algebra.atoms(factor) if isinstance(atom, Operand))
+    atoms = [VARIANCE, *(Operand((), number) for number in numbers)]
+
+    def function(*values: jax.Array) -> jax.Array:
+        return _evaluate(factor, dict(zip(atoms, values, strict=True)).__getitem__)
+
+    return from_jaxpr.trace(function, [False] * len(atoms)), [
+        operands[n].reshape(()) for n in numbers
+    ]
+
+
 def _batch(
-    form: Form, plan: Plan, x: jax.Array, parameters: Any, dtype: Any, operands: Any
+    form: Form,
+    plan: Plan,
+    x: jax.Array,
+    parameters: dict[str, Any],
+    dtype: DTypeLike,
+    operands: dict[int, jax.Array],
 ) -> list[jax.Array]:
     def norm(x: jax.Array, parameters: Any) -> list[jax.Array]:
         features = [plan.shape[axis] for axis in plan.axes]
-        own: dict[str, Any] = {
+        arrays: dict[str, Any] = {
             name: jnp.broadcast_to(p if p.dtype == x.dtype else p.astype(jnp.float32), features)
             for name, p in parameters.items()
         }
         y, moments = batch_norm(
             x,
-            **own,
+            **arrays,
             feature_axes=[axis - plan.mapped for axis in plan.axes],
             axis_name=form.over.axis_names or None,
             axis_index_groups=form.over.axis_index_groups,
@@ -133,19 +153,24 @@ def _batch(
 
 
 def _group(
-    form: Form, plan: Plan, x: jax.Array, parameters: Any, dtype: Any, operands: Any
+    form: Form,
+    plan: Plan,
+    x: jax.Array,
+    parameters: dict[str, Any],
+    dtype: DTypeLike,
+    operands: dict[int, jax.Array],
 ) -> list[jax.Array]:
     channels = plan.shape[plan.axes[0]]
     options: dict[str, Any] = {"epsilon": form.epsilon, "dtype": dtype}
     options["feature_axis"] = plan.axes[0] - plan.mapped
 
     def norm(x: jax.Array, parameters: Any) -> list[jax.Array]:
-        own: Any = {
+        arrays: dict[str, Any] = {
             n: jnp.broadcast_to(p, (*p.shape[:-1], channels)) for n, p in parameters.items()
         }
         if plan.groups == channels:
-            return [instance_norm(x, **own, **options)]
-        return [group_norm(x, **own, num_groups=plan.groups, **options)]
+            return [instance_norm(x, **arrays, **options)]
+        return [group_norm(x, **arrays, num_groups=plan.groups, **options)]
 
     return _mapped(norm, plan.mapped, x, parameters)
 
@@ -158,12 +183,12 @@ def _mapped(norm: Callable[..., Any], count: int, x: jax.Array, parameters: Any)
     if not count:
         return norm(x, parameters)
     axes = {name: 0 if p.ndim and len(p) > 1 else None for name, p in parameters.items()}
-    own = {n: p.squeeze(0) if p.ndim and axes[n] is None else p for n, p in parameters.items()}
-    return jax.vmap(functools.partial(_mapped, norm, count - 1), (0, axes))(x, own)
+    squeezed = {n: p.squeeze(0) if p.ndim and axes[n] is None else p for n, p in parameters.items()}
+    return jax.vmap(functools.partial(_mapped, norm, count - 1), (0, axes))(x, squeezed)
 
 
 def _evaluate(p: Polynomial, leaf: Callable[[Any], jax.Array]) -> jax.Array:
-    """In float32, unless it is just one array. The order is fixed, for JAX's persistent cache."""
+    """Computes p, in float32 unless it is one array. The order is fixed, for JAX's cache."""
 
     def value(atom: Atom) -> jax.Array:
         if not isinstance(atom, Function):
@@ -191,7 +216,7 @@ def _in_order(items: Iterable[Any]) -> list[Any]:
 
 
 def _text(value: Any) -> str:
-    """A repr that does not depend on the order of sets."""
+    """Returns a repr that does not depend on the order of sets."""
     if isinstance(value, Function):
         value = value.op, value.args, value.param
     if isinstance(value, frozenset | tuple):
@@ -200,16 +225,16 @@ def _text(value: Any) -> str:
     return repr(value)
 
 
-def _view(array: jax.Array, own: Indexing, shape: Shape, axes: Sequence[int]) -> jax.Array:
-    """The view with that indexing and shape. It keeps only `axes`, with size 1 where it can."""
-    by_axis = indexing.by_axis(own, shape)
+def _view(array: jax.Array, view: Indexing, shape: Shape, axes: Sequence[int]) -> jax.Array:
+    """Returns the view with that indexing and shape, on `axes` alone, with size 1 where it can."""
+    by_axis = indexing.by_axis(view, shape)
     digits = [digit for axis in by_axis for digit in axis]
     order = sorted(digits, key=lambda digit: -digit.source)
     if order != digits:
         array = array.reshape([d.size for d in order]).transpose([*map(order.index, digits)])
 
     # Along an axis that has digits, the array is repeated to fill the gaps.
-    pairs = zip(by_axis, indexing.parts_of_axes(own, shape), strict=True)
+    pairs = zip(by_axis, indexing.parts_of_axes(view, shape), strict=True)
     parts = [part for axis, its_parts in pairs if axis for part in its_parts]
     sizes, filled = [n if is_digit else 1 for n, is_digit in parts], [n for n, _ in parts]
     if math.prod(filled) != array.size:

@@ -14,7 +14,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-Shape = tuple[int, ...]
+from jax_norm._region.arrays import Shape
 
 
 class NotProved(Exception):
@@ -31,12 +31,12 @@ Indexing = tuple[Digit, ...]  # From the largest stride to the smallest.
 
 
 def whole(size: int) -> Indexing:
-    """The source itself."""
+    """Returns the indexing of the source itself."""
     return (Digit(1, size, 1),) if size > 1 else ()
 
 
 def count(digits: Iterable[Digit]) -> int:
-    """How many of the source's elements they reach."""
+    """Returns how many of the source's elements they reach."""
     return math.prod(digit.size for digit in digits)
 
 
@@ -59,13 +59,13 @@ def merged(digits: Iterable[Digit]) -> Indexing:
 
 
 def in_source(digits: Iterable[Digit]) -> Indexing:
-    """The same digits, as they lie in the source itself."""
+    """Returns the same digits, as they lie in the source itself."""
     return merged(digit._replace(stride=digit.source) for digit in digits)
 
 
 @functools.lru_cache(maxsize=4096)
 def by_axis(indexing: Indexing, shape: Shape) -> tuple[Indexing, ...]:
-    """The digits along each axis of a view of that shape."""
+    """Returns the digits along each axis of a view of that shape."""
     strides = strides_of(shape)
     digits = _cut(indexing, strides, "stride")
     return tuple(
@@ -75,7 +75,7 @@ def by_axis(indexing: Indexing, shape: Shape) -> tuple[Indexing, ...]:
 
 
 def parts_of_axes(indexing: Indexing, shape: Shape) -> list[list[tuple[int, bool]]]:
-    """Each axis as its digits and the gaps around them: a size, and whether it is a digit's."""
+    """Returns each axis as its digits and their gaps: a size, and whether it is a digit's."""
     axes = []
     for digits, stride, size in zip(
         by_axis(indexing, shape), strides_of(shape), shape, strict=True
@@ -112,7 +112,7 @@ class Move(NamedTuple):
 
 
 def separate(indexing: Indexing, part: Indexing) -> tuple[Indexing, Indexing]:
-    """The digits that are not in a part of the source's digits, and those that are."""
+    """Returns the digits that are not in a part of the source's digits, and those that are."""
     ranges = [(digit.source, digit.source * digit.size) for digit in part]
     digits = _cut(indexing, [bound for pair in ranges for bound in pair], "source")
     inside = [d for d in digits if any(start <= d.source < end for start, end in ranges)]

@@ -78,7 +78,7 @@ def _opened(eqn: JaxprEqn) -> list[JaxprEqn]:
 def instantiate(
     jaxpr: Any, args: Sequence[Any], results: Sequence[Any], source: JaxprEqn
 ) -> list[JaxprEqn]:
-    """A jaxpr's equations between other variables, with the place in the code of `source`."""
+    """Returns a jaxpr's equations on other variables, at the place in the code of `source`."""
     names, copied = dict(zip(jaxpr.invars, args, strict=True)), []
     for inner, outer in zip(jaxpr.outvars, results, strict=True):
         if isinstance(inner, Literal) or inner in names:

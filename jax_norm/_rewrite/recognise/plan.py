@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from jax_norm._ops.row.request import NOT_LAST
+from jax_norm._cost.regions import NOT_LAST
 from jax_norm._rewrite.recognise import algebra, indexing
 from jax_norm._rewrite.recognise.algebra import Operand
 from jax_norm._rewrite.recognise.indexing import NotProved, Shape
@@ -71,7 +71,7 @@ def plan_for(form: Form, shape: Shape, gives_moments: bool, is_near_convolution:
 
 
 def parameter_axes(form: Form, shape: Shape) -> set[int]:
-    """The axes along which the scale or the bias varies."""
+    """Returns the axes along which the scale or the bias varies."""
     operands = (a for a in algebra.atoms(form.scale | form.bias) if isinstance(a, Operand))
     return {axis for atom in operands for axis in indexing.varying_axes(atom.indexing, shape)}
 
@@ -90,10 +90,10 @@ def _takes_parameters(plan: Plan, form: Form) -> bool:
 
 
 def _axes_of(form: Form, shape: Shape) -> list[_Axis]:
-    """An axis of size 1 is of the kind before it."""
+    """Describes each axis. One of size 1 is of the kind before it."""
     axes, last = [], "K"
-    for own in indexing.parts_of_axes(form.normalized, shape):
-        parts = [(n, "N" if is_digit else "K") for n, is_digit in own if n > 1] or [(1, last)]
+    for its_parts in indexing.parts_of_axes(form.normalized, shape):
+        parts = [(n, "N" if is_digit else "K") for n, is_digit in its_parts if n > 1] or [(1, last)]
         runs = [(kind, [*run]) for kind, run in itertools.groupby(parts, lambda part: part[1])]
         sizes = tuple(math.prod(n for n, _ in run) for _, run in runs)
         axes.append(_Axis(sizes, "".join(kind for kind, _ in runs)))
@@ -112,7 +112,7 @@ def _rows(axes: list[_Axis]) -> Iterator[Plan]:
 
 
 def _moved_rows(axes: list[_Axis], shape: Shape) -> Iterator[Plan]:
-    """A norm over the channels of a channels-first image. XLA cancels the transposes around it."""
+    """Plans a norm over the channels of a channels-first image. XLA cancels the transposes."""
     kinds = [axis.kinds for axis in axes]
     if kinds[-3:] == ["N", "K", "K"] and {*kinds[:-3]} <= {"K"}:
         yield Plan("row", shape, (len(shape) - 3,))
@@ -133,7 +133,7 @@ def _has_one_long_axis(plan: Plan) -> bool:
 
 
 def _one_sample(axes: list[_Axis], form: Form) -> Iterator[Plan]:
-    """Channels-first batch norm where a device has one sample, with or without an axis for it."""
+    """Plans a channels-first batch norm of one sample, with or without an axis for it."""
     shape, kinds = _parts(axes)
     first = kinds.index("N")
     is_one = shape[: first - 1] == (1,) or (first == 1 and form.over.axis_names)
@@ -148,10 +148,10 @@ def _groups(axes: list[_Axis], shape: Shape) -> Iterator[Plan]:
             [*axes[:-2], _Axis(shape[-2:], "KN")], (*shape[:-2], shape[-2] * shape[-1])
         )
     for channel in dict.fromkeys([len(axes) - 1, max(first - 1, 0), first]):
-        samples, own = min(first, channel), axes[channel]
+        samples, channels = min(first, channel), axes[channel]
         others = {axis.kinds for i, axis in enumerate(axes) if i >= samples and i != channel}
-        if others == {"N"} and own.kinds in ("K", "KN", "N") and (samples or not channel):
-            groups = 1 if own.kinds == "N" else own.sizes[0]
+        if others == {"N"} and channels.kinds in ("K", "KN", "N") and (samples or not channel):
+            groups = 1 if channels.kinds == "N" else channels.sizes[0]
             yield Plan("group", shape, (channel,), max(samples - 1, 0), groups)
 
 

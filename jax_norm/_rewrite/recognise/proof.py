@@ -58,7 +58,26 @@ class Form:
 
 @functools.lru_cache(maxsize=1024)
 def prove(y: Polynomial, size: int) -> Form:
-    """Raises `NotProved` unless y, which has `size` elements as x does, is a norm."""
+    """Returns y as a norm, or raises `NotProved`. y must have `size` elements, as x does."""
+    x, over, normalized, centered = _statistics(y, size)
+    y = with_symbols(y, centered)
+    factor, scale = _factor_and_scale(y, x)
+    bias = frozenset(pair for pair in y if not algebra.has(frozenset([pair]), Element, Symbol))
+    deviation = algebra.subtract(algebra.of(x), algebra.of(MEAN) if centered else algebra.ZERO)
+    if not algebra.are_equal(y - bias, algebra.multiply(deviation, _slope(y, x))):
+        raise NotProved("it does not subtract the mean that its variance is taken about")
+
+    form = _with_epsilon(Form(x.indexing, normalized, over, centered, 0.0, factor, scale, bias))
+    if not _keeps_range(factor, form.scale, bias):
+        raise NotProved("merging its factors could overflow where they do not")
+    return form
+
+
+def _statistics(y: Polynomial, size: int) -> tuple[Element, Over, Indexing, bool]:
+    """Returns y's element of x, what its moments are over, those digits, and whether one is a mean.
+
+    Raises unless y has one element, and a second moment that this element is part of.
+    """
     atoms = algebra.atoms(y)
     elements = [atom for atom in atoms if isinstance(atom, Element)]
     moments = [atom for atom in atoms if isinstance(atom, Moment)]
@@ -72,33 +91,38 @@ def prove(y: Polynomial, size: int) -> Form:
     kept, normalized = indexing.separate(x.indexing, over.digits)
     if any(moment.indexing != kept for moment in moments):
         raise NotProved("its statistics come back along other axes than they were taken over")
+    if not normalized:
+        raise NotProved
+    return x, over, normalized, any(moment.power == 1 for moment in moments)
 
-    centered = any(moment.power == 1 for moment in moments)
-    y = with_symbols(y, centered)
-    slope = algebra.add(*(algebra.term(m - {(x, 1)}, c) for m, c in y if (x, 1) in m))
+
+def _slope(y: Polynomial, x: Element) -> Polynomial:
+    """Returns what x is multiplied by in y."""
+    return algebra.add(*(algebra.term(m - {(x, 1)}, c) for m, c in y if (x, 1) in m))
+
+
+def _factor_and_scale(y: Polynomial, x: Element) -> tuple[Polynomial, Polynomial]:
+    """Returns y's slope as a function of the variance, times a polynomial in the operands."""
+    slope = _slope(y, x)
     factors = {frozenset(pair for pair in m if not isinstance(pair[0], Operand)) for m, _ in slope}
-    if len(factors) != 1 or algebra.has(slope, Element) or not normalized:
+    if len(factors) != 1 or algebra.has(slope, Element):
         raise NotProved
     (powers,) = factors
-    factor, scale = algebra.term(powers), frozenset((m - powers, c) for m, c in slope)
+    factor = algebra.term(powers)
     if MEAN in algebra.atoms(factor):
         raise NotProved("it does not divide by a function of the variance alone")
     if not algebra.has(factor, Function):
         raise NotProved
+    return factor, frozenset((m - powers, c) for m, c in slope)
 
-    deviation = algebra.subtract(algebra.of(x), algebra.of(MEAN) if centered else algebra.ZERO)
-    normed = algebra.multiply(deviation, slope)
-    bias = frozenset(pair for pair in y if not algebra.has(frozenset([pair]), Element, Symbol))
-    if not algebra.are_equal(y - bias, normed):
-        raise NotProved("it does not subtract the mean that its variance is taken about")
 
-    form = Form(x.indexing, normalized, over, centered, 0.0, factor, scale, bias)
-    match _as_power(factor):
+def _with_epsilon(form: Form) -> Form:
+    """Returns the form without its `factor`, if that is a multiple of rsqrt(variance + epsilon)."""
+    assert form.factor is not None
+    match _as_power(form.factor):
         case coefficient, epsilon, -0.5 if epsilon == 0 or _FLOAT32.tiny <= epsilon <= _FLOAT32.max:
-            scale = algebra.scaled(scale, coefficient)
-            form = dataclasses.replace(form, epsilon=epsilon, factor=None, scale=scale)
-    if not _keeps_range(factor, form.scale, bias):
-        raise NotProved("merging its factors could overflow where they do not")
+            scale = algebra.scaled(form.scale, coefficient)
+            return dataclasses.replace(form, epsilon=epsilon, factor=None, scale=scale)
     return form
 
 
@@ -150,14 +174,14 @@ def _clamped(function: Function) -> Polynomial | None:
 
 
 def _as_line(p: Polynomial) -> tuple[float, float] | None:
-    """(a, epsilon), if p is a * (variance + epsilon) and cannot be negative."""
+    """Returns (a, epsilon), if p is a * (variance + epsilon) and cannot be negative."""
     terms = dict(p)
     slope, offset = terms.pop(frozenset([(VARIANCE, 1)]), 0.0), terms.pop(frozenset(), 0.0)
     return (slope, offset / slope) if not terms and slope > 0 and offset >= 0 else None
 
 
 def _as_power(p: Polynomial) -> tuple[float, float, float] | None:
-    """(a, epsilon, exponent), if p is a * (variance + epsilon) ** exponent and a is positive."""
+    """Returns (a, epsilon, exponent), if p is a * (variance + epsilon) ** exponent and a > 0."""
     if line := _as_line(p):
         return *line, 1.0
     if len(p) != 1:

@@ -9,11 +9,9 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import JaxprEqn
 
-from jax_norm._codegen import compiler
-from jax_norm._ops import marker
-from jax_norm._primitive.extension import Unavailable
+from jax_norm._primitive import marker
 from jax_norm._region.from_jaxpr import have_one_context, inside_shard_map_of, name_of
-from jax_norm._rewrite import decide, layout
+from jax_norm._rewrite import layout
 from jax_norm._rewrite.annotations import AnnotatedGraph
 from jax_norm._rewrite.graph import Graph, variables
 from jax_norm._rewrite.recognise import algebra, emit, inline, proof
@@ -23,6 +21,8 @@ from jax_norm._rewrite.recognise.plan import Plan, plan_for
 from jax_norm._rewrite.recognise.sums import summed_arrays
 from jax_norm._rewrite.recognise.symbolic import VIEWS, Values, has_numbers, is_rounding, is_sum
 from jax_norm._rewrite.steps import dtype, have_one_type, shape, size
+from jax_norm._rewrite.weigh import weighed
+from jax_norm._runtime import compiler
 
 # It looks at so many equations after a sum, and so many more for a scale and a bias.
 _MAX_TO_NORM, _MAX_AFTER_NORM = 64, 16
@@ -51,7 +51,7 @@ class _Candidate(NamedTuple):
 def recognise(
     eqns: list[JaxprEqn], outvars: Sequence[Any], keeps_names: bool, mapped: int
 ) -> tuple[list[JaxprEqn], list[NearMiss]]:
-    """The equations, with a marker for every norm that it can prove."""
+    """Returns the equations, with a marker for every norm that it can prove."""
     if not any(map(inline.has_sum, eqns)):
         return eqns, []
     inlined = inline.Inlined(eqns)
@@ -92,7 +92,7 @@ class _Search:
         return miss
 
     def _meetings(self, start: JaxprEqn) -> Iterator[tuple[JaxprEqn, Any]]:
-        """The variables of x's size that follow from the sum and have x in them, in order."""
+        """Yields, in order, the variables of x's size that follow from the sum and contain x."""
         queue, seen = [(self.graph.position(start), start)], {start}
         for _ in range(_MAX_TO_NORM):
             if not queue:
@@ -111,14 +111,14 @@ class _Search:
                             heapq.heappush(queue, (self.graph.position(user), user))
 
     def _is_second_moment(self, eqn: JaxprEqn, value: Polynomial) -> bool:
-        """A sum of squares counts even if the algebra could not take it."""
+        """Returns whether it is a sum of squares, even one that the algebra could not take."""
         if is_sum(eqn) and eqn in self.values.obstacles:
             terms = self.values.of(eqn.invars[0])
             return any(isinstance(atom, Element) and n == 2 for m, _ in terms for atom, n in m)
         return any(isinstance(atom, Moment) and atom.power == 2 for atom in algebra.atoms(value))
 
     def _obstacle(self) -> str:
-        """The first step on a statistic that the algebra could not follow."""
+        """Returns the first step on a statistic that the algebra could not follow."""
         for eqn, reason in self.values.obstacles.items():
             name = name_of(eqn)
             if name == "stop_gradient":
@@ -196,7 +196,7 @@ class _Search:
         return dtype(var) != dtype(y) and not is_usual
 
     def _is_statistic(self, value: Polynomial, form: proof.Form) -> bool:
-        """Whether it follows from the norm's moments, which are in x's order."""
+        """Returns whether it follows from the norm's moments, which are in x's order."""
         moments = {(a.indexing, a.over) for a in algebra.atoms(value) if isinstance(a, Moment)}
         is_in_order = all(digit.stride == digit.source for digit in form.x)
         if algebra.has(value, Element, Operand, Stacked) or not is_in_order:
@@ -205,11 +205,8 @@ class _Search:
 
     def _replace(self, found: _Candidate, source: JaxprEqn) -> None:
         form, results = found.form, [found.y, *found.statistics]
-        if form.factor is not None:
-            try:
-                compiler.require()
-            except Unavailable as error:
-                raise NotProved(str(error)) from None
+        if form.factor is not None and (reason := compiler.why_unavailable()):
+            raise NotProved(reason)
         atoms = algebra.atoms(form.scale | form.bias | (form.factor or algebra.ZERO))
         numbers = sorted({atom.number for atom in atoms if isinstance(atom, Operand)})
         operands = {number: self.values.operands[number] for number in numbers}
@@ -221,12 +218,11 @@ class _Search:
         )
         types = tuple((number, var.aval) for number, var in operands.items())
         jaxpr = self.trace(replacement, self.x.aval, types, found.y.aval)
-        for eqn in (eqn for eqn in jaxpr.eqns if eqn.primitive is marker.primitive):
-            norm = eqn.params["norm"]
-            if norm.obstacle:
-                raise NotProved(norm.obstacle)
-            if reason := decide.choice_for(self.graph, eqn, self.x, found.y, self.mapped).reason:
-                raise _Loses(reason, norm.op.name)
+        for eqn in jaxpr.eqns:
+            if (region := marker.region_of(eqn)) and region.reason:
+                raise NotProved(region.reason)
+            if region and (reason := weighed(self.graph, eqn, self.x, found.y, self.mapped).reason):
+                raise _Loses(reason, region.labels[0].norm)
         if not all(map(have_one_type, jaxpr.outvars, results)):
             raise NotProved("a kernel's results would have another type or sharding")
         new = inline.instantiate(jaxpr, [self.x, *operands.values()], results, source)

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from jax_norm._region.from_jaxpr import FLOATS, is_offloaded, name_of
 from jax_norm._rewrite.graph import Graph
@@ -15,14 +15,14 @@ _MAX_SCALINGS = 3
 
 
 def summed_arrays(graph: Graph, eqn: JaxprEqn) -> list[Any]:
-    """The likeliest comes first. There are none unless the equation sums over an array's axes."""
+    """Returns the arrays that the equation may be a sum over, the likeliest first."""
     if not is_sum(eqn) or not has_numbers(eqn) or is_offloaded(eqn):
         return []
     found: list[Any] = []
     if name_of(eqn) == "dot_general":
         found.append(_squared(graph, eqn))
     elif any(isinstance(axis, int | np.integer) for axis in eqn.params["axes"]):
-        var: Any = eqn.invars[0]
+        var: Var | Literal | None = eqn.invars[0]
         for _ in range(1 + _MAX_SCALINGS):
             found.append(_unviewed(graph, var))
             source = graph.producer(_unviewed(graph, var, through_rounding=True))
@@ -33,7 +33,7 @@ def summed_arrays(graph: Graph, eqn: JaxprEqn) -> list[Any]:
 
 
 def _squared(graph: Graph, eqn: JaxprEqn) -> Any:
-    """The array that the equation may be the square of, or None."""
+    """Returns the array that the equation may be the square of, or None."""
     name = name_of(eqn)
     is_power = name in ("square", "pow") or (name == "integer_pow" and eqn.params["y"] == 2)
     if not (is_power or (name in ("mul", "dot_general") and has_rule(eqn))):
@@ -46,7 +46,7 @@ def _squared(graph: Graph, eqn: JaxprEqn) -> Any:
 
 
 def _scaled(eqn: JaxprEqn) -> Any:
-    """The array that the equation combines with a scalar, or None."""
+    """Returns the array that the equation combines with a scalar, or None."""
     arrays = (
         [var for var in eqn.invars if shape(var)] if name_of(eqn) in ("mul", "div", "add") else []
     )
@@ -54,7 +54,7 @@ def _scaled(eqn: JaxprEqn) -> Any:
 
 
 def _unviewed(graph: Graph, var: Any, through_rounding: bool = False) -> Any:
-    """The array before any reshapes, transposes and casts that lose nothing."""
+    """Returns the array before any reshapes, transposes and casts that lose nothing."""
     while (eqn := graph.producer(var)) is not None and name_of(eqn) in VIEWS:
         source = eqn.invars[0]
         is_exact = dtype(var) in (dtype(source), np.dtype(np.float32))

@@ -8,13 +8,14 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Literal
 
-from jax_norm._primitive.kernel import is_symbolic
+from jax_norm._region.arrays import is_symbolic
 from jax_norm._region.elementwise import TABLE, Edge
 from jax_norm._region.from_jaxpr import FLOATS, has_default_accuracy, name_of
 from jax_norm._rewrite import annotations
@@ -159,7 +160,7 @@ class Values:
 
 
 def are_equal(graph: Graph, a: Any, b: Any, depth: int = 4) -> bool:
-    """Whether two variables are one, or come from the same few steps on the same inputs."""
+    """Returns whether two variables are one, or the same few steps on the same inputs."""
     if isinstance(a, Literal) and isinstance(b, Literal):
         return a.aval == b.aval and np.array_equal(a.val, b.val)
     one, other = graph.producer(a), graph.producer(b)
@@ -173,7 +174,7 @@ def are_equal(graph: Graph, a: Any, b: Any, depth: int = 4) -> bool:
 
 
 def has_rule(eqn: JaxprEqn) -> bool:
-    """A dot_general has one if it only multiplies elements, or also sums them, as einsum can."""
+    """Returns whether the algebra follows it. A dot_general must only multiply, or sum too."""
     if name_of(eqn) != "dot_general":
         return name_of(eqn) in _RULES
     (contracted, _), (batch, _) = eqn.params["dimension_numbers"]
@@ -195,7 +196,7 @@ def is_sum(eqn: JaxprEqn) -> bool:
 
 
 def has_numbers(eqn: JaxprEqn) -> bool:
-    """Whether all its arrays hold real numbers, and have known sizes above 0."""
+    """Returns whether all its arrays hold real numbers, and have known sizes above 0."""
     return all(_is_numbers(var.aval) for var in (*eqn.invars, *eqn.outvars))
 
 
@@ -227,21 +228,21 @@ def _mean(p: Polynomial, old: tuple[int, ...], axes: Any, devices: Over) -> Poly
 
 
 def _sum(eqn: JaxprEqn, var: Any, args: list[Polynomial]) -> Polynomial:
-    """Under vmap, a psum has numbers among its axes."""
+    """Returns the polynomial of a sum. Under vmap, a psum has numbers among its axes."""
     index = eqn.outvars.index(var)
-    source: Any = eqn.invars[index]
+    source = eqn.invars[index]
     axes = eqn.params["axes"]
     names = tuple(axis for axis in axes if not isinstance(axis, int | np.integer))
     groups = eqn.params.get("axis_index_groups")
     groups = groups and tuple(map(tuple, groups))
-    sizes = source.aval.sharding.mesh.shape
+    sizes = cast(ShapedArray, source.aval).sharding.mesh.shape
     devices = math.prod(sizes[n] if n in sizes else jax.lax.axis_size(n) for n in names)
     count = size(source) // size(var) * (len(groups[0]) if groups else devices)
     return algebra.scaled(_mean(args[index], shape(source), axes, Over((), names, groups)), count)
 
 
 def _dot(eqn: JaxprEqn, var: Any, args: list[Polynomial]) -> Polynomial:
-    """The product has the result's axes, and then those that are summed."""
+    """Returns a dot_general's polynomial. Its product has the result's axes, then the summed."""
     contracted, batch = eqn.params["dimension_numbers"]
     summed = tuple(shape(eqn.invars[0])[axis] for axis in contracted[0])
     wide, rank, factors = (*shape(var), *summed), len(shape(var)), []
@@ -332,12 +333,12 @@ def _needs_rounding(eqn: JaxprEqn, args: list[Polynomial]) -> bool:
 
     Kernels have float32 statistics. Whether one is negative, or 0 in bfloat16, stays the same.
     """
-    row, own = TABLE[name_of(eqn)], dtype(eqn.invars[0])
-    if own == np.float32 or not (row.edge == Edge.JUMP and row.is_exact):
+    row, compared = TABLE[name_of(eqn)], dtype(eqn.invars[0])
+    if compared == np.float32 or not (row.edge == Edge.JUMP and row.is_exact):
         return False
     if not any(algebra.has(arg, Moment) for arg in args) or algebra.has(args[0], Element):
         return False
-    return not (algebra.ZERO in args[1:] and (own != np.float16 or name_of(eqn) == "lt"))
+    return not (algebra.ZERO in args[1:] and (compared != np.float16 or name_of(eqn) == "lt"))
 
 
 def _without_abs(p: Polynomial) -> Polynomial:
@@ -350,7 +351,7 @@ def _broadcast(p: Polynomial, old: tuple[int, ...], new: tuple[int, ...]) -> Pol
 
 
 def _function(op: str, args: list[Polynomial], param: int | None) -> Polynomial:
-    """Its arguments must be made of moments and scalars."""
+    """Returns the polynomial of a function, whose arguments must be moments and scalars."""
     atoms = [atom for arg in args for atom in algebra.atoms(arg)]
     is_array = any(isinstance(a, Element | Operand | Stacked) and a.indexing for a in atoms)
     if is_array or not any(isinstance(atom, Moment) for atom in atoms):

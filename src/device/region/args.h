@@ -8,7 +8,8 @@
 namespace jax_norm::region {
 
 // An exported program holds its kernels' machine code, which must agree with the host on the layout
-// and meaning of the arguments and the plan. src/host/region/frozen.cc checks that it still does.
+// and meaning of the arguments and the plan. src/host/saved_programs/frozen.cc checks that it still
+// does.
 constexpr int kAbiVersion = 1;
 
 // Finds an array's own row for a row of x. The array may be broadcast along any of x's leading

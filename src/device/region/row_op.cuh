@@ -1,11 +1,12 @@
 // The base of every generated Op for row/kernel.cuh. It has the loads, stores and reductions, so
-// that jax_norm/_codegen/row/printer.py has to print little more than the arithmetic.
+// that jax_norm/_backends/row/printer.py has to print little more than the arithmetic.
 //
 // `buffer` is an array's number in the arguments, and `slot` is its place in shared memory.
 #pragma once
 
 #include "device/parts/bytes.cuh"
 #include "device/region/args.h"
+#include "device/row/dropout.cuh"
 #include "device/row/kernel.cuh"
 
 namespace jax_norm::region {
@@ -94,6 +95,13 @@ class RowBase {
   __device__ void write_word(const Row& row, int buffer, float value) const {
     const bool is_first = context_.place.thread == 0 && context_.place.part == 0;
     if (row.exists && is_first) data<float>(buffer)[row.index] = value;
+  }
+
+  // Which of the thread's elements dropout keeps. The two words hold the bits of the row's seed.
+  __device__ static row::Flags kept_by_dropout(const Row& row, int branch, float low, float high,
+                                               uint32_t threshold) {
+    const uint2 seed = {__float_as_uint(low), __float_as_uint(high)};
+    return row::kept_in_fragment(row.fragment, branch, seed, threshold);
   }
 
   // An array that is the same in all of a block's rows becomes a table in shared memory.

@@ -1,5 +1,5 @@
 // The base of every generated Op for slab/kernel.cuh. It has the loads, stores and reductions, so
-// that jax_norm/_codegen/slab/printer.py has to print little more than the arithmetic.
+// that jax_norm/_backends/slab/printer.py has to print little more than the arithmetic.
 //
 // `buffer` is an array's number in the arguments. `slot` is the number of bytes that a thread has
 // in a tile for the arrays before it.

@@ -1,4 +1,4 @@
-// Dropout's mask, which each direction computes anew. jax_norm/_ops/row/dropout.py defines it.
+// Dropout's mask, which each direction computes anew. jax_norm/_region/dropout.py defines it.
 #pragma once
 
 #include "device/parts/philox.cuh"

@@ -20,6 +20,18 @@
 // treated as one, which then has several *copies* of each channel. Their statistics are pooled at
 // the end. Otherwise a channel's plane of `inner` elements may be *ragged*: its vectors stay
 // aligned in memory, so those at its ends contain *pads*, which belong to the neighbouring planes.
+//
+// An example: batch norm's forward pass on a bfloat16 x of (128, 28, 28, 128), on 132
+// multiprocessors. There is one sample, of outer = 100352, channels = 128 and inner = 1.
+//
+//   vector  8 channels of one position, which are 16 bytes.
+//   row     4 lanes, and so 32 channels. That is a slab, and there are 4 slabs.
+//   tile    A warp has 8 rows and a block 16 warps, so a tile is 128 positions of one slab: 8 KB.
+//   round   33 blocks share each slab. All 132 run at once, so there is one round.
+//   tiles   Block b of a slab takes tiles b, b + 33, b + 66 and so on, up to 24 of them. The first
+//           23 stay in shared memory, so the second pass reads only one again.
+//
+// A vector here spans channels, so there is one band, and each warp is a layer.
 #pragma once
 
 #include "device/parts/divisor.h"

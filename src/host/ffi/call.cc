@@ -7,9 +7,6 @@
 namespace jax_norm {
 namespace {
 
-// The programs that 0.2.0 exported have spare room for each result up to this size.
-constexpr size_t kMostDivertedBytes = 256 << 10;
-
 // Where `name` stands in a list, if that is among the first `limit` places. Marks it in `seen`.
 std::optional<size_t> claim(std::string_view names, std::string_view name, size_t limit,
                             uint64_t& seen) {
@@ -62,43 +59,9 @@ std::optional<ffi::AnyBuffer> Call::find_result(std::string_view name) {
 }
 
 std::optional<ffi::AnyBuffer> Call::result_at(size_t index) {
-  if (diverted_.contains(index)) return ffi::AnyBuffer(&diverted_[index]);
+  if (replaced_.contains(index)) return ffi::AnyBuffer(replaced_[index]);
   auto buffer = results_.get<ffi::AnyBuffer>(index);
   return buffer.has_value() ? std::optional(**buffer) : std::nullopt;
-}
-
-void Call::divert_results() {
-  spare_bytes_ = optional_attribute<int64_t>("spare_bytes").value_or(0);
-  const auto workspace = find_result("workspace");
-  if (!workspace || spare_bytes_ <= 0 ||
-      spare_bytes_ > static_cast<int64_t>(workspace->size_bytes()))
-    return;
-  const uintptr_t end = address_of(*workspace) + workspace->size_bytes();
-  uintptr_t next = end - spare_bytes_;
-
-  for (size_t j = 0; j < results_.size(); ++j) {
-    const auto result = result_at(j);
-    if (!result || address_of(*result) == address_of(*workspace)) continue;
-    if (result->size_bytes() > kMostDivertedBytes || next + result->size_bytes() > end) continue;
-    const auto sizes = result->dimensions();
-    diverted_[j] = {.struct_size = XLA_FFI_Buffer_STRUCT_SIZE,
-                    .dtype = static_cast<XLA_FFI_DataType>(result->element_type()),
-                    .data = reinterpret_cast<void*>(next),
-                    .rank = static_cast<int64_t>(sizes.size()),
-                    .dims = const_cast<int64_t*>(sizes.begin())};
-    next += (result->size_bytes() + 15) / 16 * 16;
-  }
-}
-
-cudaError_t Call::deliver_results(cudaStream_t stream) {
-  for (const auto& [index, from] : diverted_) {
-    const ffi::AnyBuffer to = **results_.get<ffi::AnyBuffer>(index);
-    if (const cudaError_t error = cudaMemcpyAsync(to.untyped_data(), from.data, to.size_bytes(),
-                                                  cudaMemcpyDeviceToDevice, stream)) {
-      return error;
-    }
-  }
-  return cudaSuccess;
 }
 
 void* Call::check(std::string_view name, const std::optional<ffi::AnyBuffer>& buffer, Need need,
@@ -161,8 +124,8 @@ std::vector<ffi::AnyBuffer> Call::all_buffers() {
 
 void* Call::workspace(int64_t bytes) {
   const auto buffer = find_result("workspace");
-  require(buffer && static_cast<int64_t>(buffer->size_bytes()) >= bytes + spare_bytes_, "workspace",
-          "is missing or too small");
+  require(buffer && static_cast<int64_t>(buffer->size_bytes()) >= bytes + reserved_bytes_,
+          "workspace", "is missing or too small");
   require(!buffer || address_of(*buffer) % 16 == 0, "workspace", "must be 16-byte aligned");
   return error_.empty() ? buffer->untyped_data() : nullptr;
 }

@@ -1,8 +1,6 @@
 // Checked access to one custom call's buffers and attributes.
 #pragma once
 
-#include <cuda_runtime_api.h>
-
 #include <array>
 #include <map>
 #include <optional>
@@ -52,7 +50,6 @@ class Call {
     require(value.has_value(), name, "is missing, or has the wrong type");
     return value.has_value() ? *value : T{};
   }
-  // For attributes that programs from an earlier release lack.
   template <class T>
   std::optional<T> optional_attribute(std::string_view name) {
     return attributes_.contains(name) ? std::optional(attribute<T>(name)) : std::nullopt;
@@ -64,11 +61,12 @@ class Call {
 
   void require(bool condition, std::string_view name, std::string_view complaint);
 
-  // In a program that 0.2.0 exported, XLA may place a small result inside a larger array, where it
-  // is unaligned or lies over an operand. Each is written to the end of the workspace, and then
-  // copied to its place. Later programs have no spare room, and nothing is diverted.
-  void divert_results();
-  cudaError_t deliver_results(cudaStream_t stream);
+  // Unchecked access to the results, for src/host/saved_programs/.
+  size_t count_results() const { return results_.size(); }
+  std::optional<ffi::AnyBuffer> result_at(size_t index);
+  std::optional<ffi::AnyBuffer> find_result(std::string_view name);
+  void replace_result(size_t index, const XLA_FFI_Buffer* buffer) { replaced_[index] = buffer; }
+  void reserve_end_of_workspace(int64_t bytes) { reserved_bytes_ = bytes; }
 
   // Says that a launch which reads no operand writes this result, so that it may overlap them.
   void mark_written_last(const void* result) { written_last_.push_back(result); }
@@ -82,8 +80,6 @@ class Call {
 
  private:
   std::optional<ffi::AnyBuffer> find_operand(std::string_view name);
-  std::optional<ffi::AnyBuffer> find_result(std::string_view name);
-  std::optional<ffi::AnyBuffer> result_at(size_t index);
   void check_overlaps();
   DType dtype_of(std::string_view name, const ffi::AnyBuffer& buffer);
   void* check(std::string_view name, const std::optional<ffi::AnyBuffer>& buffer, Need need,
@@ -96,8 +92,8 @@ class Call {
   std::string_view operand_names_, result_names_;
   uint64_t operands_seen_ = 0, results_seen_ = 0;
   std::vector<const void*> written_last_;
-  std::map<size_t, XLA_FFI_Buffer> diverted_;  // By the result's index.
-  int64_t spare_bytes_ = 0;                    // The end of the workspace, which is kept for those.
+  std::map<size_t, const XLA_FFI_Buffer*> replaced_;
+  int64_t reserved_bytes_ = 0;
 };
 
 ffi::DataType to_ffi(DType dtype);

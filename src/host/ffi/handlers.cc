@@ -13,13 +13,4 @@ const Handlers& all_handlers() {
   return all;
 }
 
-const Handler* named_handler(Call& call) {
-  const auto name = call.optional_attribute<std::string_view>("handler");
-  if (!name) return nullptr;
-  const Handlers& handlers = all_handlers();
-  const auto found = handlers.find(*name);
-  call.require(found != handlers.end(), "handler", "is unknown to this version");
-  return found == handlers.end() ? nullptr : &found->second;
-}
-
 }  // namespace jax_norm

@@ -9,6 +9,7 @@
 #include "host/cuda/kernel_set.h"
 #include "host/ffi/call.h"
 #include "host/ffi/planning.h"
+#include "host/saved_programs/old_calls.h"
 
 namespace jax_norm {
 
@@ -30,17 +31,12 @@ Handlers slab_region_handlers();
 // All of the above. Each is registered as the custom call target of its name.
 const Handlers& all_handlers();
 
-// A call may name another handler than its target's, in its `handler` attribute. That keeps the
-// targets in programs to a fixed set, which users list for jax.export. Returns that handler, or
-// null. An unknown name is a failed check of the call.
-const Handler* named_handler(Call& call);
-
 template <ffi::Error (*kBody)(Call&)>
 XLA_FFI_Error* xla_initialize(XLA_FFI_CallFrame* frame) {
   const auto run = [](ffi::RemainingArgs operands, ffi::RemainingRets results,
                       ffi::Dictionary attributes) {
     Call call(operands, results, attributes);
-    const Handler* named = named_handler(call);
+    const Handler* named = saved_programs::named_handler(call);
     return named ? named->initialize(call) : kBody(call);
   };
   static const auto* bound = ffi::Ffi::BindInitialize()
@@ -60,10 +56,10 @@ XLA_FFI_Error* xla_execute(XLA_FFI_CallFrame* frame) {
   const auto run = [](cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                       ffi::Dictionary attributes) {
     Call call(operands, results, attributes);
-    call.divert_results();
-    const Handler* named = named_handler(call);
+    const saved_programs::Diversion diversion(call);
+    const Handler* named = saved_programs::named_handler(call);
     const ffi::Error error = named ? named->execute(call, stream) : kBody(call, stream);
-    return error.failure() ? error : from_cuda(call.deliver_results(stream));
+    return error.failure() ? error : from_cuda(diversion.deliver(stream));
   };
   static const auto* bound = ffi::Ffi::Bind()
                                  .Ctx<ffi::PlatformStream<cudaStream_t>>()

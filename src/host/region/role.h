@@ -3,7 +3,7 @@
 
 namespace jax_norm::region {
 
-// These values appear in exported programs. jax_norm/_codegen/buffers.py explains them.
+// These values appear in exported programs. jax_norm/_backends/codegen/buffers.py explains them.
 enum Role {
   kUnused,
   kInput,

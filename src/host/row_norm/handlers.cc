@@ -17,11 +17,7 @@ class Reader {
  public:
   Reader(Call& call, row_norm::Common& args) : call_(call), args_(args) {
     const auto sizes = call.shape_of_x("(..., rows, heads, width)");
-    // So many adjacent samples have the same parameters, and are treated as one sample.
-    int64_t shared = call.attribute<int64_t>("shared");
-    const bool divides = shared > 0 && sizes[0] % shared == 0;
-    call.require(divides, "shared", "must divide the samples");
-    if (!divides) shared = 1;
+    const int64_t shared = saved_programs::samples_sharing_parameters(call, sizes[0]);
     args.shape = {sizes[0] / shared, sizes[1] * shared, sizes[2], sizes[3]};
     args.centered = call.attribute<bool>("centered");
     args.activation = call.activation();

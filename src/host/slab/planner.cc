@@ -9,8 +9,8 @@ namespace jax_norm::slab {
 namespace {
 
 // The cost model, in microseconds and bytes. It ranks one problem's plans, and
-// jax_norm/_ops/cost.py builds on it. The figures are fitted to an H100, and other chips scale them
-// by their multiprocessors and L2.
+// jax_norm/_cost/estimates.py builds on it. The figures are fitted to an H100, and other chips
+// scale them by their multiprocessors and L2.
 constexpr double kDramRate = 22e3;    // One multiprocessor's share of DRAM, in bytes a microsecond.
 constexpr double kSoloRate = 62e3;    // What a multiprocessor moves if it has DRAM to itself.
 constexpr double kTileIssue = 0.125;  // One pass over a tile of kMaxWarps warps, with two arrays.

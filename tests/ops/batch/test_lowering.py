@@ -78,7 +78,7 @@ def test_vmap_has_no_loop(mapped):
     step = jax.vmap(step_of(CASE), ({name: 0 if name == mapped else None for name in inputs},))
     assert [call[0] for call in custom_calls(step, inputs)] == ["forward", "backward"]
     text = lower_for_cuda(step, inputs)
-    assert "while" not in text and "tensor<7x30x16x1xbf16>" in text
+    assert "while" not in text and "tensor<7x1x30x16x1xbf16>" in text
 
 
 @pytest.mark.parametrize(("dtype", "out_dtype"), [(bf16, f32), (f32, bf16), (f16, f32)])

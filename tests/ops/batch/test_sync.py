@@ -8,10 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import Mesh, PartitionSpec
-from oracles.batch import Case, assert_close, bf16, check, f32, lower_for_cuda, pull_back
+from oracles.batch import (
+    Case,
+    assert_close,
+    bf16,
+    check,
+    custom_calls,
+    f32,
+    lower_for_cuda,
+    pull_back,
+)
 
 import jax_norm
-from jax_norm._primitive import varying
+from jax_norm._region import varying
 
 CASE = Case((16, 3, 8), activation="relu", residual=True)
 ROWS = ("x", "residual", "y")
@@ -290,6 +299,29 @@ def test_one_small_collective_a_direction(mapper):
     step = mapper(jax.grad(lambda inputs: jnp.sin(norm(inputs)["y"]).sum()))
     text = lower_for_cuda(step, split(CASE.draw(), 4))
     sizes = re.findall(r"stablehlo.all_reduce.*?\}\) : \(tensor<(\w+)xf32>", text, re.DOTALL)
-    assert sorted(sizes) == ["2x8", "4x3x8"]
+    assert sorted(size.replace("x1", "") for size in sizes) == ["2x8", "4x3x8"]
     calls = re.findall(r"@jax_norm_batch_(\w+)", text)
     assert sorted(calls) == ["apply", "backward_apply", "backward_reduce", "stats"]
+
+
+@pytest.mark.parametrize("name", ["shard_map", "vmap", "groups of one"])
+def test_an_axis_of_one_device_takes_the_fused_kernels(name, implementation):
+    groups = {"axis_index_groups": [[0]]} if name == "groups of one" else {}
+    norm, inputs = CASE.function(implementation, axis_name="i", **groups), CASE.draw()
+
+    def synced(inputs):
+        if name != "shard_map":
+            stacked = jax.tree.map(lambda array: array[None], inputs)
+            return jax.tree.map(lambda array: array[0], jax.vmap(norm, axis_name="i")(stacked))
+        device = jax.config.jax_default_device
+        mesh = jax.make_mesh((1,), ("i",), (jax.sharding.AxisType.Auto,), devices=[device])
+        specs = {
+            key: PartitionSpec("i") if a.shape == CASE.shape else PartitionSpec()
+            for key, a in inputs.items()
+        }
+        out = {"y": PartitionSpec("i"), "mean": PartitionSpec(), "var": PartitionSpec()}
+        return jax.shard_map(norm, mesh=mesh, in_specs=(specs,), out_specs=out)(inputs)
+
+    check(CASE, implementation, function=synced)
+    calls = custom_calls(jax.grad(lambda inputs: jnp.sin(synced(inputs)["y"]).sum()), inputs)
+    assert [call[0] for call in calls] == ["forward", "backward"] * (implementation != "xla")

@@ -69,7 +69,8 @@ def test_vmap_copies_no_parameter(spatial):
     one = dataclasses.replace(case, axis=0).function("cuda")
     text = lower_for_cuda(jax.vmap(one, ({"x": 0, "scale": None, "bias": None},)), case.draw())
     (operand_types,) = re.findall(r"@jax_norm.* : \((.*)\) ->", text)
-    assert operand_types.count("tensor<") == 3 and operand_types.count("tensor<3x") == 1
+    sizes = [np.prod([*map(int, t.split("x")[:-1])]) for t in re.findall("<(.*?)>", operand_types)]
+    assert sizes == [np.prod(case.shape), 20, 20]
 
 
 @layouts

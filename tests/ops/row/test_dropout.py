@@ -1,13 +1,16 @@
 """The mask depends on the key alone: not on the platform, dtype, sharding or mapping."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from oracles.batch import bf16, f32
+from oracles.batch import assert_close, bf16, f32
 from oracles.row import SEED, kept, philox
+from support.regions import is_generated
 
 import jax_norm
 
@@ -90,3 +93,30 @@ def test_sharding_does_not_change_the_mask(spec, axis_type):
     x = jax.device_put(np.ones((4, 6, 48), f32), NamedSharding(mesh, spec))
     with jax.set_mesh(mesh):
         np.testing.assert_array_equal(jax.jit(mask_of)(x, jax.random.key(SEED)), kept(x.shape, 0.3))
+
+
+@pytest.mark.parametrize("dtype", [f32, bf16])
+@pytest.mark.parametrize("width", [5, 36, 267, 1024, 20_002])
+@pytest.mark.arithmetic
+def test_a_generated_kernel_draws_the_same_masks(path, width, dtype):
+    def block(implementation, x, other, gate):
+        y, total = jax_norm.add_layer_norm(
+            x,
+            None,
+            parallel_x=other,
+            dropout_rate=0.3,
+            parallel_dropout_rate=0.6,
+            dropout_key=jax.random.key(SEED),
+            implementation=implementation,
+        )
+        return y * gate, total
+
+    arrays = np.random.default_rng(0).normal(size=(3, 3, 7, width)).astype(dtype)
+    ours = jax_norm.fuse(functools.partial(block, path))
+    assert is_generated(ours, *arrays)
+    actual, expected = (
+        jax.jit(lambda *arrays, f=f: (f(*arrays), jax.vjp(f, *arrays)[1](arrays[:2])))(*arrays)
+        for f in (ours, functools.partial(block, "xla"))
+    )
+    assert_close(actual, jax.device_get(expected), 1e-4 if dtype == f32 else 3e-2)
+    np.testing.assert_array_equal(actual[1][0] != 0, kept(arrays[0].shape, 0.3))

@@ -79,7 +79,7 @@ def test_vmap_over_x_only_adds_rows():
         return jax.vmap(RowCase((5, 16), arrays=ADD.arrays).function("cuda"), (axes,))(inputs)
 
     text = lower_for_cuda(mapped, inputs)
-    assert "shared = 3" in text and "tensor<3x1x1x16xf32>" not in text
+    assert "tensor<1x15x1x16xbf16>" in text and "tensor<3x1x1x16xf32>" not in text
 
 
 @pytest.mark.parametrize("seed", range(20))

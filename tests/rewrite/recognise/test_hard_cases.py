@@ -11,6 +11,7 @@ import pytest
 from jax import lax
 from oracles.as_written import accelerated, check, found_in, kernels_of, run
 from oracles.batch import assert_close, f32
+from support.regions import is_generated
 
 import jax_norm
 
@@ -170,6 +171,7 @@ def test_fp8_saturates_only_where_the_function_clips(platform, dtype, clips):
     x = np.sign(normal(4, 64)) * f32([[0], [1], [2], [4]])  # No value lies near a rounding tie.
     scale = np.repeat(f32([1, 3, 0.5, 4 * limit]), 16)
     assert found_in(function, x, scale) == ["rms_norm"]
+    assert is_generated(accelerated(function), x, scale)  # No built kernel writes FP8.
     actual = np.asarray(jax.jit(accelerated(function))(x, scale)).astype(f32)
     with jax.default_device(jax.devices("cpu")[0]):  # On a GPU, XLA's fusion saturates regardless.
         expected = np.asarray(function(x, scale)).astype(f32)

@@ -128,7 +128,7 @@ SYNCS = {
 def test_moments_that_pass_through_pmean_make_a_synced_batch_norm(norm, sync, is_around):
     mapped = SYNCS[sync](jax_norm.accelerate(norm) if is_around else norm)
     rewritten = jax.make_jaxpr(mapped if is_around else jax_norm.accelerate(mapped))(X, S)
-    assert "name='batch_norm'" in str(rewritten) and "reduce_sum" not in str(rewritten)
+    assert "Region(batch_norm" in str(rewritten) and "reduce_sum" not in str(rewritten)
     if is_around:
         check(norm, X, S, wrap=SYNCS[sync])
     else:

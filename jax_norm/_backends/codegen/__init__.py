@@ -1,0 +1,1 @@
+"""What the two generated back ends share."""

@@ -1,0 +1,50 @@
+"""The arrays of a generated kernel, and how it moves each."""
+
+import dataclasses
+import enum
+from typing import NamedTuple
+
+import numpy as np
+
+from jax_norm._region.program import Program
+
+LEAST_SHARED_BYTES = 99 << 10  # What a block can have on every supported chip.
+MAX_BUFFERS = 40
+
+
+class Role(enum.IntEnum):
+    """How a kernel moves an array. src/host/region/role.h has the same numbers."""
+
+    UNUSED = 0  # The first operand gives the shape, and need not be read.
+    INPUT = 1  # It has x's shape.
+    TABLE = 2  # It has x's width, and is the same in all of a block's rows.
+    POSITION = 3  # It varies within a row, and is repeated in some other way.
+    WORD = 4  # It has one value for each row, or for several rows.
+    OUTPUT = 5  # A result of x's shape.
+    WORD_OUTPUT = 6  # A result with one value for each row.
+    SUM = 7  # A result that is summed over the rows.
+    REPEATED = 8  # Like POSITION, but with one value for all elements of a slab's vector.
+    BITS = 9  # Booleans of x's shape, with a byte for each vector.
+    BITS_OUTPUT = 10
+
+
+class Buffer(NamedTuple):
+    name: str
+    role: Role
+    dtype: np.dtype
+    every_row: bool = False  # It is not broadcast along any of x's leading axes.
+
+
+@dataclasses.dataclass(frozen=True)
+class BaseSpec:
+    """A program, and its operands followed by its results."""
+
+    program: Program
+    buffers: tuple[Buffer, ...]
+
+    def with_role(self, *roles: Role) -> dict[int, Buffer]:
+        """Returns the buffers that have one of these roles, by their numbers."""
+        return {n: buffer for n, buffer in enumerate(self.buffers) if buffer.role in roles}
+
+    def number_of(self, name: object) -> int:
+        return [buffer.name for buffer in self.buffers].index(str(name))

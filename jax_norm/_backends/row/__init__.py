@@ -1,0 +1,1 @@
+"""Generated kernels on the row skeleton, which runs layer and RMS norm."""

@@ -1,0 +1,78 @@
+"""Brings a call's arrays into the shapes that the kernel can take.
+
+The kernel sums a gradient over one run of x's leading axes, its *rows*. Plain JAX adds up the rest,
+which is small. It does the same for an operand that has one value a row, whose gradient the kernel
+writes for every row.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jax_norm._backends.backend import Launch
+from jax_norm._backends.codegen.broadcasts import in_two_runs
+from jax_norm._backends.in_jax import sum_to
+from jax_norm._backends.row.spec import spec_of
+from jax_norm._backends.task import ArrayType, RowSkeleton, Task
+from jax_norm._region.arrays import FLOAT32, Arrays, Names, Shape
+from jax_norm._region.dropout import SEED_DTYPE
+from jax_norm._region.program import Span
+
+# An operand is worth a table in shared memory if it is the same in so many adjacent rows.
+_ROWS_FOR_A_TABLE = 64
+
+
+def arrange(task: Task, operands: Arrays, results: Names, launch: Launch) -> Arrays | None:
+    first, x = next(iter(operands.items()))
+    program, shape = task.program_for(operands).only(results), x.shape
+    types = {name: task.type_of(name) for name in results}
+    arrays = {first: x} | {name: operands[name] for name in program.operands}
+    for name, number in program.operands.items():
+        if program.nodes[number].span == Span.ROW and arrays[name].dtype != SEED_DTYPE:
+            arrays[name] = arrays[name].astype(jnp.float32)
+
+    sums = [t.shape(shape) for t in types.values() if _is_shared(t.shape(shape), shape)]
+    shared = [array.shape for array in arrays.values() if _is_shared(array.shape, shape)]
+    rows = _choose_rows(shape, sums, shared)
+    arrays = {name: in_two_runs(array, shape, x.ndim - 1) for name, array in arrays.items()}
+    written = {name: _as_written(wanted, shape, rows) for name, wanted in types.items()}
+    names = sorted(written, key=lambda name: _is_shared(written[name].shape(shape), shape))
+    shapes = {n: jax.ShapeDtypeStruct(written[n].shape(shape), written[n].dtype) for n in names}
+    if not spec_of(program, arrays, shapes, rows).fits():
+        return None
+    arranged = dataclasses.replace(
+        task, skeleton=RowSkeleton(rows), program=program, types=tuple(written.items())
+    )
+    values = launch(arranged, arrays, tuple(names))
+    return {name: sum_to(values[name], wanted, shape) for name, wanted in types.items()}
+
+
+def _as_written(wanted: ArrayType, shape: Shape, rows: range) -> ArrayType:
+    """Returns the kernel's type for a result. It varies along all leading axes but a sum's rows."""
+    is_sum = _is_shared(wanted.shape(shape), shape)
+    varies = [not (is_sum and axis in rows) for axis in range(-len(shape), -1)]
+    written = ArrayType(wanted.dtype, (*varies, wanted.varies[-1]))
+    is_final = written.shape(shape) == wanted.shape(shape) and wanted.shape(shape)[-1] == shape[-1]
+    return written if is_final else written._replace(dtype=FLOAT32)
+
+
+def _is_shared(shape: Shape, x_shape: Shape) -> bool:
+    """Returns whether an array has x's width, and is smaller than x."""
+    return shape[-1] == x_shape[-1] and shape != x_shape
+
+
+def _choose_rows(x_shape: Shape, sums: Sequence[Shape], shared: Sequence[Shape]) -> range:
+    def size(run: range) -> int:
+        return math.prod(x_shape[axis] for axis in run)
+
+    def longest(shapes: Sequence[Shape], ends: Sequence[int]) -> range:
+        runs = (range(start, end) for end in ends for start in range(-len(x_shape), end + 1))
+        return max((r for r in runs if all(s[axis] == 1 for s in shapes for axis in r)), key=size)
+
+    if sums:
+        return longest(sums, range(-1, -len(x_shape) - 1, -1))
+    rows = longest(shared, [-1])
+    return rows if size(rows) >= _ROWS_FOR_A_TABLE else range(-len(x_shape), -1)

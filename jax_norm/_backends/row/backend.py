@@ -1,0 +1,99 @@
+"""The back end that generates a row kernel for any region."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from jax_norm._backends.backend import (
+    Backend,
+    CustomCall,
+    Directions,
+    Launch,
+    Request,
+    bytes_per_element,
+)
+from jax_norm._backends.codegen import attributes
+from jax_norm._backends.row.arrange import arrange
+from jax_norm._backends.row.limits import exceeded_width, sums_written_last
+from jax_norm._backends.row.printer import source_of
+from jax_norm._backends.row.spec import spec_of
+from jax_norm._backends.task import ArrayType, RowSkeleton, Shaped, Task, shape_of_x
+from jax_norm._region.arrays import FLOAT32, Arrays, Names
+from jax_norm._region.backward import differentiate
+from jax_norm._region.masked_rows import with_sums
+from jax_norm._region.program import Span
+from jax_norm._region.reductions import REDUCTIONS
+from jax_norm._runtime import extension
+
+# The kernel divides a row's index in 31 bits, and the planner counts up to four phases for each.
+_MAX_ROWS = 2**29 - 1
+
+
+@dataclasses.dataclass(frozen=True)
+class GeneratedRows(Backend):
+    is_generated = True
+
+    def directions(self, request: Request) -> Directions:
+        """Keeps the statistics, and whichever is smaller: the region's inputs or the norms'."""
+        computation = request.computation.rewritten(with_sums)
+        program, leading = computation.program, request.types["x"].varies[:-1]
+        inputs = {n: d for n, d in computation.inputs_of_norms if program.nodes[n].op != "operand"}
+        sizes = bytes_per_element(request.types)
+        forward, backward, saved = differentiate(
+            program, request.given, request.wanted, sizes, inputs
+        )
+        dtypes = {name: inputs.get(n, FLOAT32) for name, n in saved} | dict(computation.dtypes)
+        types = {
+            name: ArrayType(FLOAT32, (*leading, False))
+            if forward.nodes[number].span == Span.ROW
+            else ArrayType(dtypes[name], (*leading, True))
+            for name, number in forward.results
+        }
+        return Directions(forward, backward, types, frozenset(backward.operands))
+
+    def exceeded_limit(self, task: Task, operands: Mapping[str, Shaped]) -> str | None:
+        *rows, width = shape_of_x(operands)
+        too_many = f"x with more than {_MAX_ROWS} rows" if math.prod(rows) > _MAX_ROWS else None
+        return exceeded_width(width) or too_many
+
+    def xla_launches(self, task: Task, results: Names) -> int | None:
+        nodes = dict(task.program.results)
+        keeps = any(
+            task.program.nodes[nodes[name]].op in ("row_sum", "variance") for name in results
+        )
+        return None if task.is_backward or keeps else 2
+
+    def arrange(
+        self, task: Task, operands: Arrays, results: Names, launch: Launch
+    ) -> Arrays | None:
+        return arrange(task, operands, results, launch)
+
+    def custom_call(
+        self,
+        task: Task,
+        operands: Mapping[str, Shaped],
+        results: Mapping[str, Shaped],
+        target: extension.Target,
+    ) -> CustomCall:
+        assert isinstance(task.skeleton, RowSkeleton) and task.skeleton.rows is not None
+        rows, shape, native = task.skeleton.rows, shape_of_x(operands), extension.require().row
+        compiled = attributes.start(
+            source_of(spec_of(task.program, operands, results, rows)), target
+        )
+        runs = shape[: rows.start], shape[rows.start : rows.stop], shape[rows.stop : -1]
+        sums = sum(t.varies[-1] and not all(t.varies) for _, t in task.types)
+        reductions = len(task.program.nodes_with_op(*REDUCTIONS))
+        sizes = native.Shape(*map(math.prod, runs), shape[-1])
+        return CustomCall(
+            "jax_norm_row_region",
+            {name: name for name in operands},
+            {name: name for name in results},
+            {},
+            lambda: (
+                {"rows_start": np.int32(rows.start), "rows_end": np.int32(rows.stop)} | compiled()
+            ),
+            native.workspace_bytes(sizes, sums, reductions),
+            sums_written_last(shape, results),
+        )

@@ -1,0 +1,291 @@
+"""Prints a spec as an Op for the row skeleton. src/device/region/row_op.cuh has its base class.
+
+Node 7 is the variable v7, or v7_0 and v7_1 in a loop over pairs. If later phases need it, it is
+also stored in the array a7.
+"""
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+
+from jax_norm._backends.codegen.buffers import Role
+from jax_norm._backends.codegen.expressions import Source, expression, literal, type_of, unrounded
+from jax_norm._backends.row.schedule import Exchange, ExchangeKind, Phase, schedule
+from jax_norm._backends.row.spec import ELEMENTS, RowSpec
+from jax_norm._region.dropout import Dropout
+from jax_norm._region.program import Span
+
+_KERNEL = "jax_norm::row::kernel<jax_norm::region::Op>"
+_SYMBOL = "_ZN8jax_norm3row6kernelINS_6region2OpEEEvNT_4ArgsENS0_4PlanE"
+
+_DTYPES = {"float32": "DType::kF32", "bfloat16": "DType::kBF16", "float16": "DType::kF16"}
+
+_Lines = tuple[list[str], list[str], list[str]]  # Before, in and after a phase's loop.
+
+# The declaration of a thread's part, the lines that add to it, and the method that merges them all.
+_ExchangeCode = tuple[str, list[str], str]
+
+_TEMPLATE = """#include "device/region/row_op.cuh"
+
+namespace jax_norm::region {{
+
+struct Op : RowBase<row::Variant{{{variant}}}, {buffers}, Plans::{plans}> {{
+using RowBase::RowBase;
+static constexpr int kResidentBlocks = {resident_blocks};
+{members}
+
+__device__ __forceinline__ void fetch(const Row& row) const {{
+{fetch}
+}}
+
+__device__ __forceinline__ void start() const {{
+{start}
+}}
+
+__device__ __forceinline__ void prepare() const {{
+{prepare}
+}}
+
+__device__ __forceinline__ void process(const Row& row) {{
+{process}
+}}
+
+__device__ __forceinline__ void finish() const {{
+{finish}
+}}
+}};
+
+}}
+"""
+
+
+@functools.lru_cache(maxsize=1024)
+def source_of(spec: RowSpec) -> Source:
+    phases = schedule(spec.program)
+    kinds = tuple(exchange.kind for phase in phases for exchange in phase.exchanges)
+    pairing, slots = spec.program.pairing, spec.slots
+    variant = [spec.vector_size, spec.ragged, True, True, bool(pairing and not pairing.interleaved)]
+    sums = list(spec.with_role(Role.SUM))
+    in_shared, in_registers = sums[: spec.shared_sums], sums[spec.shared_sums :]
+    tables = [
+        f"table({number}, {_DTYPES[buffer.dtype.name]}, {slots[number]});"
+        for number, buffer in spec.with_role(Role.TABLE).items()
+    ]
+    parts = {
+        "members": [f"Values sum{number} = {{}};" for number in in_registers],
+        "fetch": _fetch(spec),
+        "start": [f"fetch_{table}" for table in tables]
+        + [f"set_sum({number}, {slots[number]}, Values{{}});" for number in in_shared],
+        "prepare": [f"convert_{table}" for table in tables],
+        "process": _Process(spec).lines(phases),
+        "finish": [
+            f"if (!passes_all({len(kinds)})) return;",
+            *(f"set_sum({number}, {slots[number]}, sum{number});" for number in in_registers),
+            f"write_sums({sums[0]}, {len(sums)});",
+        ]
+        if sums
+        else [],
+    }
+    source = _TEMPLATE.format(
+        variant=", ".join(map(literal, variant)),
+        buffers=len(spec.buffers),
+        resident_blocks=spec.resident_blocks,
+        plans="kFlat" if spec.flat else "kOneBlock" if spec.one_block else "kAny",
+        **{name: "\n".join(lines) for name, lines in parts.items()},
+    )
+    needs = {
+        "vector_size": spec.vector_size,
+        "buffer_units": spec.buffer_units,
+        "shared_sums": spec.shared_sums,
+        "paired_columns": pairing.columns if pairing else 0,
+        # The planner's weights for the built kernels, forward and backward, suit these too.
+        "best_block_threads": 256 if sums else 96,
+        "start_rows": 1,
+        "reductions": np.array(kinds, np.int64),
+        "ragged": spec.ragged,
+        "one_block": spec.one_block,
+        "flat": spec.flat,
+    }
+    return Source(source, _KERNEL, _SYMBOL, spec.buffers, needs)
+
+
+def _fetch(spec: RowSpec) -> Iterator[str]:
+    for number, buffer in spec.with_role(Role.WORD).items():
+        yield f"fetch_word<{int(buffer.every_row)}>(row, {number}, {spec.slots[number]});"
+    for opening, method in (("if (are_aligned()) {", "elements"), ("} else {", "unaligned")):
+        yield opening
+        for number, buffer in spec.with_role(Role.INPUT).items():
+            yield f"fetch_{method}<{type_of(buffer.dtype)}>(row, {number}, {spec.slots[number]});"
+    yield "}"
+
+
+class _Process:
+    """Prints the work on one row."""
+
+    def __init__(self, spec: RowSpec) -> None:
+        self.spec, self.nodes = spec, spec.program.nodes
+        self.results = dict(spec.program.results)
+        self.exchanges = 0
+        self.kept: frozenset[int] = frozenset()
+        # The index of each element that one step of a loop works on.
+        self.steps, self.elements = ELEMENTS, ["i"]
+        if pairing := spec.program.pairing:
+            self.steps //= 2
+            self.elements = ["2 * i", "2 * i + 1"] if pairing.interleaved else ["i", "i + 8"]
+
+    def lines(self, phases: list[Phase]) -> Iterator[str]:
+        arrays = sorted(set().union(*(phase.kept for phase in phases)))
+        yield from (f"Values a{number};" for number in arrays)
+        for phase in phases:
+            yield from self._phase(phase)
+            self.kept = phase.kept
+
+    def _phase(self, phase: Phase) -> Iterator[str]:
+        for number in phase.nodes:
+            if self.nodes[number].span <= Span.ROW:
+                yield self._define(number, 0)
+        first = self.exchanges
+        exchanges = dict(enumerate(phase.exchanges, first))
+        self.exchanges += len(exchanges)
+        yield from (f"float2 total{index};" for index in exchanges)
+
+        before: list[str] = []
+        inside: list[str] = []
+        after: list[str] = []
+        for number in phase.nodes:
+            node = self.nodes[number]
+            if node.span > Span.ROW:
+                before += [self._read(number)] if node.op == "operand" else []
+                if self._divides_once(number):
+                    before.append(f"const SharedDivisor divisor{number}(v{node.args[1]});")
+                if isinstance(node.param, Dropout):
+                    before.append(self._draw_mask(number, node.param))
+                sides = range(len(self.elements) if node.span == Span.ELEMENT else 1)
+                inside += [self._define(number, side) for side in sides]
+        for number in sorted(phase.kept - self.kept):
+            inside += self._each(f"a{number}[{{i}}] = {{v}};", number)
+        uses = [self._write(name) for name in phase.results]
+        uses += [self._reduce(index, exchange) for index, exchange in exchanges.items()]
+        for start, step, end in uses:
+            before, inside, after = before + start, inside + step, after + end
+        loop = ["#pragma unroll", f"for (int i = 0; i < {self.steps}; ++i) {{", *inside, "}"]
+        yield from ["{", *before, *(loop if inside else []), *after, "}"]
+
+        for index, exchange in exchanges.items():
+            # A single sum or maximum is in y, as is a variance.
+            for i, number in enumerate(reversed(exchange.nodes)):
+                is_x = (
+                    self.nodes[number].op == "mean"
+                    if exchange.kind == ExchangeKind.MOMENTS
+                    else i == 1
+                )
+                yield f"const float v{number} = total{index}.{'x' if is_x else 'y'};"
+
+    def _name(self, number: int, side: int) -> str:
+        node = self.nodes[number]
+        if number in self.kept:
+            element = f"a{number}[{self.elements[side]}]"
+            return f"({element} != 0.0f)" if node.is_bool else element
+        has_sides = node.span == Span.ELEMENT and len(self.elements) > 1
+        return f"v{number}_{side}" if has_sides else f"v{number}"
+
+    def _divides_once(self, number: int) -> bool:
+        """Returns whether the node divides every element of a row by the same value."""
+        node = self.nodes[number]
+        return node.op == "div" and self.nodes[node.args[1]].span <= Span.ROW < node.span
+
+    def _draw_mask(self, number: int, dropout: Dropout) -> str:
+        low, high = self.nodes[number].args
+        args = f"row, {dropout.branch}, v{low}, v{high}, {dropout.threshold}u"
+        return f"const row::Flags kept{number} = kept_by_dropout({args});"
+
+    def _each(self, statement: str, number: int) -> list[str]:
+        """Repeats a statement for each element of a step, with its index {i} and its value {v}."""
+        sides = enumerate(self.elements)
+        return [statement.format(i=i, v=self._name(number, side)) for side, i in sides]
+
+    def _read(self, operand: int) -> str:
+        number = self.spec.number_of(self.nodes[operand].param)
+        buffer, slot = self.spec.buffers[number], self.spec.slots.get(number)
+        call = {
+            Role.INPUT: f"read_elements<{type_of(buffer.dtype)}>(row, {slot}",
+            Role.TABLE: f"read_table({slot}",
+            Role.POSITION: f"read_position<{type_of(buffer.dtype)}>(row, {number}",
+        }[buffer.role]
+        return f"Values in{operand}; {call}, in{operand});"
+
+    def _define(self, number: int, side: int) -> str:
+        kind = "bool" if self.nodes[number].is_bool else "float"
+        return f"const {kind} {self._name(number, side)} = {self._expression(number, side)};"
+
+    def _expression(self, number: int, side: int) -> str:
+        node, element = self.nodes[number], self.elements[side]
+        args = [self._name(arg, side) for arg in node.args]
+        match node.op:
+            case "operand" if node.span == Span.ROW:
+                return f"read_word(row, {self.spec.slots[self.spec.number_of(node.param)]})"
+            case "operand":
+                return f"in{number}[{element}]"
+            case "first" | "second":
+                return self._name(node.args[0], int(node.op == "second"))
+            case "join" if self.spec.pairs_all:
+                return args[side]
+            case "join":
+                return f"is_paired(row, {element}) ? {args[side]} : 0.0f"
+            case "div" if self._divides_once(number):
+                return f"divisor{number}.quotient({args[0]})"
+            case "is_kept":
+                return f"kept{number} >> {element} & 1"
+            case "is_paired":
+                return f"is_paired(row, {element})"
+        return expression(node, args)
+
+    def _write(self, name: str) -> _Lines:
+        """Returns the lines that write a result."""
+        number, value = self.spec.number_of(name), self.results[name]
+        buffer, slot = self.spec.buffers[number], self.spec.slots.get(number)
+        if buffer.role == Role.WORD_OUTPUT:
+            return [], [], [f"write_word(row, {number}, v{value});"]
+        if buffer.role == Role.SUM and slot is not None and slot >= self.spec.shared_sums:
+            return [], self._each(f"if (row.exists) sum{number}[{{i}}] += {{v}};", value), []
+        if value not in self.kept:
+            value = unrounded(self.nodes, value, buffer.dtype)
+        store = f"write_elements<{type_of(buffer.dtype)}>(row, {number}, out{number});"
+        if buffer.role == Role.SUM:
+            store = f"if (row.exists) add_to_sum({number}, {slot}, out{number});"
+        return [f"Values out{number};"], self._each(f"out{number}[{{i}}] = {{v}};", value), [store]
+
+    def _reduce(self, index: int, exchange: Exchange) -> _Lines:
+        """Returns the lines that make an exchange."""
+        part, args = f"part{index}", [self.nodes[number].args[0] for number in exchange.nodes]
+        start, step, method = _EXCHANGE_CODE[exchange.kind](self, part, args)
+        end = [f"total{index} = {method}(row, {index}, {part});", f"if (stops_at({index})) return;"]
+        return [start], step, end
+
+    def _sums(self, part: str, args: list[int]) -> _ExchangeCode:
+        step = [
+            line
+            for field, arg in zip("yx", reversed(args), strict=False)
+            for line in self._each(f"if (row.fragment.has({{i}})) {part}.{field} += {{v}};", arg)
+        ]
+        return f"float2 {part} = {{}};", step, f"reduce<{'Sums' if len(args) == 2 else 'SumOfY'}>"
+
+    def _moments(self, part: str, args: list[int]) -> _ExchangeCode:
+        name = self.nodes[args[0]].param if self.nodes[args[0]].op == "operand" else None
+        is_input = name and self.spec.buffers[self.spec.number_of(name)].role == Role.INPUT
+        value = "{v}" if is_input else "row.fragment.has({i}) ? {v} : 0.0f"
+        return f"Values {part};", self._each(f"{part}[{{i}}] = {value};", args[0]), "moments"
+
+    def _max(self, part: str, args: list[int]) -> _ExchangeCode:
+        update = f"if (row.fragment.has({{i}})) {part}.y = maximum({part}.y, {{v}});"
+        start = f"float2 {part} = {{0.0f, MaxOfY::lowest()}};"
+        return start, self._each(update, args[0]), "reduce<MaxOfY>"
+
+
+# Each takes the name for a thread's part of the exchange, and the nodes that it reduces.
+_EXCHANGE_CODE = {
+    ExchangeKind.SUMS: _Process._sums,
+    ExchangeKind.MOMENTS: _Process._moments,
+    ExchangeKind.MAX: _Process._max,
+}

@@ -1,0 +1,134 @@
+"""Everything that a generated kernel's source depends on. Sizes are left to run time."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+
+from jax_norm._backends.codegen.buffers import (
+    LEAST_SHARED_BYTES,
+    MAX_BUFFERS,
+    BaseSpec,
+    Buffer,
+    Role,
+)
+from jax_norm._backends.task import Shaped
+from jax_norm._region.from_jaxpr import FLOATS
+from jax_norm._region.program import Program, Span, without_rules
+
+# These mirror src/device/row/plan.h.
+ELEMENTS = 16
+_UNIT_BYTES = 16
+_UNIT_STRIDE = 32 * _UNIT_BYTES
+_EXCHANGE_BYTES = 2560
+_FEWEST_THREADS = 64
+
+_MAX_SUMS = 12
+
+# Up to this many threads, a row is always best kept in one block.
+_ONE_BLOCK_THREADS = 256
+
+# A column sum takes 16 of a thread's 128 registers, so any further ones go to shared memory.
+_SUMS_IN_REGISTERS = 2
+
+_SHORT = 24  # The nodes of a norm with a few cheap steps around it.
+
+
+@dataclasses.dataclass(frozen=True)
+class RowSpec(BaseSpec):
+    """A program, and the way that its arrays move.
+
+    Attributes:
+      buffers: The operands and then the results. The sums come last.
+      ragged: Whether rows may start inside a vector.
+      pairs_all: Whether the program's pairs cover the whole row.
+      one_block: Whether a row always fits one block.
+      flat: Whether, in addition, the rows that share their tables are adjacent.
+    """
+
+    vector_size: int
+    ragged: bool
+    pairs_all: bool
+    one_block: bool = False
+    flat: bool = False
+
+    @functools.cached_property
+    def slots(self) -> dict[int, int]:
+        """For inputs and words, their offsets in a row's buffer. Tables and sums are numbered."""
+        slots, units = {}, 0
+        for number, buffer in self.with_role(Role.INPUT).items():
+            slots[number] = units * _UNIT_STRIDE
+            units += buffer.dtype.itemsize
+        for i, number in enumerate(self.with_role(Role.WORD)):
+            slots[number] = (units + i // 4) * _UNIT_STRIDE + i % 4 * 4
+        for role in (Role.TABLE, Role.SUM):
+            slots |= {number: i for i, number in enumerate(self.with_role(role))}
+        return slots
+
+    @property
+    def buffer_units(self) -> int:
+        """Each byte of an element takes one unit, and so do four words."""
+        input_bytes = sum(buffer.dtype.itemsize for buffer in self.with_role(Role.INPUT).values())
+        return input_bytes + math.ceil(len(self.with_role(Role.WORD)) / 4)
+
+    @property
+    def shared_sums(self) -> int:
+        """The first so many sums accumulate in shared memory."""
+        return max(len(self.with_role(Role.SUM)) - _SUMS_IN_REGISTERS, 0)
+
+    @property
+    def resident_blocks(self) -> int:
+        """The full blocks that the compiler must fit into a multiprocessor's registers.
+
+        A kernel with a single input has few bytes in flight for each thread, and needs the most
+        threads. Two blocks leave each thread 64 registers, which only a short program fits.
+        """
+        roles = [buffer.role for buffer in self.buffers]
+        is_light = roles.count(Role.INPUT) == 1 and not {Role.SUM, Role.POSITION} & {*roles}
+        return 2 if is_light and not self.ragged and len(self.program.nodes) <= _SHORT else 1
+
+    def fits(self, threads: int = _FEWEST_THREADS) -> bool:
+        """Returns whether a block of that many threads, on one row, fits every chip."""
+        tables, sums = (len(self.with_role(role)) for role in (Role.TABLE, Role.SUM))
+        units = 4 * tables + max(4 * self.shared_sums + 2 * (self.buffer_units + 1), 4 * sums)
+        has_room = _EXCHANGE_BYTES + threads * units * _UNIT_BYTES <= LEAST_SHARED_BYTES
+        return has_room and len(self.buffers) <= MAX_BUFFERS and sums <= _MAX_SUMS
+
+
+def spec_of(
+    program: Program, operands: Mapping[str, Shaped], results: Mapping[str, Shaped], rows: range
+) -> RowSpec:
+    """Returns the spec for arrays of these types. The axes `rows` share tables and sums."""
+    shape = next(iter(operands.values())).shape
+    spans = {name: program.nodes[number].span for name, number in program.operands.items()}
+
+    def operand_role(name: str, array: Shaped) -> Role:
+        if spans.get(name) != Span.ELEMENT:
+            return Role.WORD if name in spans else Role.UNUSED
+        if array.shape == shape:
+            return Role.INPUT
+        is_shared = all(array.shape[axis] == 1 for axis in rows)
+        return Role.TABLE if is_shared and array.dtype in FLOATS else Role.POSITION
+
+    def result_role(name: str, array: Shaped) -> Role:
+        if array.shape == shape:
+            return Role.OUTPUT
+        return Role.SUM if array.shape[-1] == shape[-1] else Role.WORD_OUTPUT
+
+    buffers = tuple(
+        Buffer(name, role(name, array), array.dtype, array.shape[:-1] == shape[:-1])
+        for arrays, role in ((operands, operand_role), (results, result_role))
+        for name, array in arrays.items()
+    )
+    width, pairing = shape[-1], program.pairing
+    # A vector must not straddle the edge of a half.
+    run = math.gcd(width, pairing.columns) // 2 if pairing and not pairing.interleaved else width
+    has_floats = any(b.role in (Role.INPUT, Role.OUTPUT) and b.dtype.itemsize == 4 for b in buffers)
+    vector_size = 8 if run % 8 == 0 and not has_floats else 4
+    pairs_all = pairing is not None and pairing.columns == width
+    spec = RowSpec(without_rules(program), buffers, vector_size, width % 4 != 0, pairs_all)
+
+    threads = 32 * math.ceil((width + 3 * spec.ragged) / ELEMENTS / 32)
+    one_block = threads <= _ONE_BLOCK_THREADS and spec.fits(threads)
+    flat = one_block and not spec.ragged and math.prod(shape[rows.stop : -1]) == 1
+    return dataclasses.replace(spec, one_block=one_block, flat=flat)

@@ -1,0 +1,54 @@
+"""Brings a call's arrays into the shapes that the slab kernel can take.
+
+The kernel writes a result for each element, or for each row. Plain JAX adds up the rest.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from jax_norm._backends.backend import Launch
+from jax_norm._backends.codegen.broadcasts import in_two_runs
+from jax_norm._backends.codegen.buffers import Role
+from jax_norm._backends.in_jax import sum_all_to
+from jax_norm._backends.slab.spec import spec_of
+from jax_norm._backends.task import ArrayType, Task
+from jax_norm._region.arrays import FLOAT32, Arrays, Names
+
+MAX_INDEX = 2**30  # The kernel divides in 31 bits to find a broadcast operand's element.
+
+
+def arrange(task: Task, operands: Arrays, results: Names, launch: Launch) -> Arrays | None:
+    first, x = next(iter(operands.items()))
+    program, outer_axes = task.program_for(operands).only(results), task.slabs.outer_axes
+    types = {name: task.type_of(name) for name in results}
+    channels = task.slabs.channels_shape(x.shape)
+
+    def as_written(name: str, wanted: ArrayType) -> ArrayType:
+        shape = channels if task.is_per_row(name, x.shape) else x.shape
+        is_final = wanted.packing or wanted.shape(x.shape) == shape
+        return wanted if is_final else ArrayType.of(FLOAT32, shape, x.shape)
+
+    written = {name: as_written(name, wanted) for name, wanted in types.items()}
+    shapes = {n: jax.ShapeDtypeStruct(t.shape(x.shape), t.dtype) for n, t in written.items()}
+    arrays = {first: x} | {name: operands[name] for name in program.operands}
+    spec, copies = spec_of(program, arrays, shapes, outer_axes)
+    for buffer in spec.with_role(Role.WORD, Role.POSITION, Role.REPEATED).values():
+        array = arrays[buffer.name]
+        # A vector's elements must be equal in the array, or adjacent and aligned.
+        is_irregular = (
+            copies > 1 or x.size > MAX_INDEX or (spec.ragged and buffer.role == Role.POSITION)
+        )
+        if buffer.role == Role.WORD:
+            arrays[buffer.name] = in_two_runs(array, channels, x.ndim)
+        elif is_irregular:
+            arrays[buffer.name] = jnp.broadcast_to(array, x.shape)
+        else:
+            arrays[buffer.name] = in_two_runs(array, x.shape, x.ndim)
+    if not spec_of(program, arrays, shapes, outer_axes)[0].fits():
+        return None
+
+    packed = {name: task.type_of(name) for name in arrays if task.packing_of(name)}
+    arranged = dataclasses.replace(task, program=program, types=tuple((packed | written).items()))
+    return sum_all_to(launch(arranged, arrays, results), types, x.shape)

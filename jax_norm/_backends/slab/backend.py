@@ -1,0 +1,134 @@
+"""The back end that generates a slab kernel for any region."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from jax_norm._backends.backend import (
+    Backend,
+    CustomCall,
+    Directions,
+    Launch,
+    Request,
+    bytes_per_element,
+)
+from jax_norm._backends.codegen import attributes
+from jax_norm._backends.packing import VectorBits, vector_axis
+from jax_norm._backends.slab.arrange import MAX_INDEX, arrange
+from jax_norm._backends.slab.printer import source_of
+from jax_norm._backends.slab.result_types import BYTE, result_types
+from jax_norm._backends.slab.spec import spec_of
+from jax_norm._backends.task import ArrayType, Shaped, Task, shape_of_x
+from jax_norm._region import linear
+from jax_norm._region.arrays import FLOAT32, Arrays, Names
+from jax_norm._region.backward import differentiate
+from jax_norm._region.bits import BITS, best_predicate, keep_bits
+from jax_norm._region.channels import by_channel
+from jax_norm._region.pool import Pool
+from jax_norm._region.program import Program, Span, needed_for
+from jax_norm._runtime import extension
+
+
+@dataclasses.dataclass(frozen=True)
+class GeneratedSlabs(Backend):
+    is_generated = True
+
+    def directions(self, request: Request) -> Directions:
+        """Keeps the statistics, the region's inputs or the norm's, and perhaps some bits."""
+        computation, is_pooled = request.computation, request.pool != Pool()
+        per_channel = frozenset(
+            name
+            for name, t in request.types.items()
+            if not all(t.varies) and not _streams(request, t)
+        )
+        dtype = next((dtype for _, dtype in computation.inputs_of_norms), FLOAT32)
+        program = by_channel(computation.program, per_channel, is_pooled, dtype)
+
+        inputs = (program.nodes[number].args[0] for number in program.nodes_with_op("mean"))
+        candidates = {
+            n: np.dtype(str(node.param)) if node.op == "narrow" else FLOAT32
+            for n in inputs
+            if (node := program.nodes[n]).args
+        }
+        sizes = bytes_per_element(request.types)
+        forward, backward, saved = differentiate(
+            program, request.given, request.wanted, sizes, candidates
+        )
+        variances = program.nodes_with_op("pooled_variance" if is_pooled else "variance")
+        variance = next((name for name, number in saved if number in variances), None)
+        backward = linear.factor_sums(backward, variance, is_pooled)
+        dtypes = {name: candidates.get(number, FLOAT32) for name, number in saved}
+        types = result_types(request, forward, dtypes | dict(computation.dtypes))
+
+        bits = _bits(request, {**request.types, **types})
+        predicate = best_predicate(backward, sizes | bytes_per_element(types)) if bits else None
+        if predicate is not None:
+            forward, backward = keep_bits(forward, backward, saved, predicate)
+            types[BITS] = ArrayType(BYTE, request.types["x"].varies, bits)
+        types = {
+            n: t
+            for n, t in types.items()
+            if n in backward.operands or n in dict(computation.dtypes)
+        }
+        return Directions(forward.only(types), backward, types, frozenset(backward.operands))
+
+    def handed_to_apply(self, program: Program, results: Iterable[str]) -> dict[str, int]:
+        """Returns the last values that are computed for each channel."""
+        nodes, goals = program.nodes, [dict(program.results)[name] for name in results]
+        per_channel = [number for number, node in enumerate(nodes) if node.span == Span.ROW]
+        needed = sorted(needed_for(nodes, goals, per_channel))
+        return {f"channel{n}": n for n in needed if nodes[n].span == Span.ROW and nodes[n].args}
+
+    def exceeded_limit(self, task: Task, operands: Mapping[str, Shaped]) -> str | None:
+        if math.prod(task.slabs.channels_shape(shape_of_x(operands))) > MAX_INDEX:
+            return f"x with more than {MAX_INDEX} channels in all samples together"
+        return None
+
+    def arrange(
+        self, task: Task, operands: Arrays, results: Names, launch: Launch
+    ) -> Arrays | None:
+        return arrange(task, operands, results, launch)
+
+    def custom_call(
+        self,
+        task: Task,
+        operands: Mapping[str, Shaped],
+        results: Mapping[str, Shaped],
+        target: extension.Target,
+    ) -> CustomCall:
+        slabs = task.slabs
+        spec, copies = spec_of(task.program, operands, results, slabs.outer_axes)
+        compiled = attributes.start(source_of(spec), target)
+        sizes = {"outer_axes": slabs.outer_axes, "group": slabs.group, "copies": copies}
+        pairs = max(math.ceil(len(task.program.nodes_with_op("row_sum")) / 2), 1)
+        channels = math.prod(slabs.channels_shape(shape_of_x(operands)))
+        return CustomCall(
+            "jax_norm_slab_region",
+            {name: name for name in operands},
+            {name: name for name in results},
+            {},
+            lambda: {name: np.int32(size) for name, size in sizes.items()} | compiled(),
+            extension.require().slab_region_workspace_bytes(pairs, channels),
+        )
+
+
+def _streams(request: Request, array: ArrayType) -> bool:
+    """Returns whether the array varies among a channel's positions."""
+    return request.skeleton.extent(array.shape(request.shape)).width > 1
+
+
+def _bits(request: Request, types: Mapping[str, ArrayType]) -> VectorBits | None:
+    """Returns the packing for bits, if both directions have the same whole vectors.
+
+    With a float32 array, a vector has 4 elements instead of 8.
+    """
+    streamed = {name: t for name, t in types.items() if _streams(request, t)}
+    # A smaller operand's gradient is written for each element, in float32.
+    has_floats = any(
+        t.dtype == FLOAT32 or (name in request.wanted and not all(t.varies))
+        for name, t in streamed.items()
+    )
+    size, shape = 4 if has_floats else 8, request.shape
+    return VectorBits(size) if streamed and shape[vector_axis(shape)] % size == 0 else None

@@ -1,0 +1,264 @@
+"""Prints a spec as an Op for the slab skeleton. src/device/region/slab_op.cuh has its base class.
+
+Node 7 is the variable v7. If it has one value for each channel, the channel's owner computes it,
+and the passes find it in a table that the owners have filled.
+"""
+
+import functools
+from collections.abc import Iterator
+
+from jax_norm._backends.codegen.buffers import Role
+from jax_norm._backends.codegen.expressions import Source, expression, literal, type_of, unrounded
+from jax_norm._backends.slab.spec import STREAMED, SlabSpec
+from jax_norm._region.program import POOLS, Span
+
+_KERNEL = "jax_norm::slab::kernel<jax_norm::region::Op>"
+_SYMBOL = "_ZN8jax_norm4slab6kernelINS_6region2OpEEEvNT_4ArgsENS0_4PlanEPv"
+
+_TABLE_ROWS = 3  # As in src/device/slab/plan.h.
+
+# How a channel's owner gets each reduction's total. {} is its place among the program's reductions.
+_REDUCTIONS = {"row_sum": "sum({})", "mean": "mean()", "variance": "variance()", "count": "count()"}
+
+_TEMPLATE = """#include "device/region/slab_op.cuh"
+
+namespace jax_norm::region {{
+
+struct Op : SlabBase<slab::Variant<{variant}>, {base}> {{
+using SlabBase::SlabBase;
+{members}
+
+__device__ static bool has_late(Fusion) {{ return {has_late}; }}
+
+__device__ void fetch(Fusion, SharedAddress tile, Place at, CachePolicy policy) const {{
+{fetch}
+}}
+
+__device__ void fetch_late(Fusion, SharedAddress tile, Place at, CachePolicy policy) const {{
+{fetch_late}
+}}
+
+__device__ void prefetch_to_l2(int64_t offset) const {{
+{prefetch}
+}}
+
+__device__ void load_channel(int64_t index) {{
+load_totals(index);
+{load}
+}}
+
+template <class Channels>
+__device__ void begin(const Channels& channels) {{
+{begin}
+}}
+
+__device__ void accumulate(Fusion, SharedAddress tile, Place at, int tiles_before) {{
+{accumulate}
+}}
+
+template <class Channels>
+__device__ void set_totals(const Channels& channels, const Totals& totals) {{
+keep(totals);
+{set_totals}
+}}
+
+template <class Channels>
+__device__ void prepare(const Channels& channels) {{
+{prepare}
+}}
+
+__device__ void apply(Fusion, SharedAddress tile, SharedAddress late_tile, Place at,
+                      unsigned) const {{
+{apply}
+}}
+}};
+
+}}
+"""
+
+
+@functools.lru_cache(maxsize=1024)
+def source_of(spec: SlabSpec) -> Source:
+    op, element = _Op(spec), "float" if spec.widest_input_bytes == 4 else "bfloat16"
+    first, second = map(spec.per_channel, spec.passes)
+    begin = [*op.derive(waiting=False), *op.share(0, first)]
+    derive = [*op.derive(waiting=True)]
+    prepare = [*derive, *op.share(1, [number for number in second if number not in first])]
+    parts = {
+        "fetch": op.fetch(late=False),
+        "fetch_late": op.fetch(late=True),
+        "prefetch": op.prefetch(),
+        "load": op.load(),
+        "begin": begin,
+        "accumulate": op.first_pass() if spec.pairs else [],
+        "set_totals": [] if spec.applies else derive,
+        "prepare": prepare if spec.applies else [],
+        "apply": op.loop(spec.passes[1]) if spec.applies else [],
+        "members": op.members,
+    }
+    variant = element, element, spec.vector_size, spec.planar or spec.vector_size == 1, spec.ragged
+    reducer = "Sums" if spec.sums else "Moments"
+    base = len(spec.buffers), reducer, max(spec.pairs, 1), literal(spec.counts_values)
+    code = _TEMPLATE.format(
+        variant=", ".join(map(literal, variant)),
+        base=", ".join(map(str, base)),
+        has_late=literal(bool(spec.slots(late=True)[0])),
+        **{name: "\n".join(lines) for name, lines in parts.items()},
+    )
+    names = (
+        "vector_size",
+        "widest_input_bytes",
+        "pairs",
+        "counts_values",
+        "planar",
+        "ragged",
+        "applies",
+    )
+    needs = {name: getattr(spec, name) for name in names}
+    needs |= {"kept_bytes": spec.slots(late=False)[1], "late_bytes": spec.slots(late=True)[1]}
+    return Source(code, _KERNEL, _SYMBOL, spec.buffers, needs)
+
+
+class _Op:
+    def __init__(self, spec: SlabSpec) -> None:
+        self.spec, self.nodes = spec, spec.program.nodes
+        self.owned = [number for number, node in enumerate(self.nodes) if node.span <= Span.ROW]
+        self.members = [f"{self._kind(number)} v{number} = 0;" for number in self.owned]
+        self.shared: dict[int, str] = {}  # How a pass reads each value that an owner has shared.
+
+    # What a channel's owner does.
+
+    def load(self) -> Iterator[str]:
+        for number, buffer in self.spec.with_role(Role.WORD).items():
+            operand = self.spec.program.operands[buffer.name]
+            yield f"v{operand} = read_word<{type_of(buffer.dtype)}>({number}, index);"
+
+    def derive(self, waiting: bool) -> Iterator[str]:
+        """Computes and writes the values that wait for the first pass, or else the others."""
+        spec = self.spec
+        ready = [number for number in self.owned if (number in spec.waiting) == waiting]
+        pools = [number for number in ready if self.nodes[number].op in POOLS]
+        after = spec.program.following(pools)
+        yield from self._assign([number for number in ready if number not in after])
+        yield from self._pool(pools)
+        yield from self._assign([n for n in ready if n in after and n not in pools])
+        results = dict(spec.program.results)
+        for number, buffer in spec.with_role(Role.WORD_OUTPUT).items():
+            if (value := results[buffer.name]) in ready:
+                yield f"write_word<{type_of(buffer.dtype)}>({number}, channels, v{value});"
+
+    def share(self, table: int, numbers: list[int]) -> Iterator[str]:
+        for start in range(0, len(numbers), _TABLE_ROWS):
+            rows, name = numbers[start : start + _TABLE_ROWS], f"table{table}_{start}"
+            self.members.append(f"float {name}[{len(rows)}][kChannels];")
+            self.shared |= {n: f"{name}[{row}][channel_of(i)]" for row, n in enumerate(rows)}
+            values = ", ".join(f"static_cast<float>(v{number})" for number in rows)
+            yield from ["__syncthreads();"] * bool(start)
+            yield f"channels.template broadcast<{table}>({{{values}}}, {name});"
+
+    def _assign(self, numbers: list[int]) -> Iterator[str]:
+        for number in numbers:
+            node = self.nodes[number]
+            if node.op in _REDUCTIONS:
+                index = self.spec.reductions.index(number)
+                yield f"v{number} = {_REDUCTIONS[node.op].format(index)};"
+            elif node.op != "operand":
+                yield f"v{number} = {expression(node, [f'v{arg}' for arg in node.args])};"
+
+    def _pool(self, pools: list[int]) -> Iterator[str]:
+        """Prints the pools. A kernel pools only a group's channels, and only with equal counts."""
+
+        def fold(reducer: str, args: list[int], results: str) -> str:
+            pair = f"channels.template fold<{reducer}>({{v{args[0]}, v{args[-1]}}})"
+            return f"{{ __syncthreads(); const float2 pooled = {pair}; {results} }}"
+
+        sums = [number for number in pools if self.nodes[number].op == "pooled_sum"]
+        for pair in (sums[start : start + 2] for start in range(0, len(sums), 2)):
+            args = [self.nodes[number].args[0] for number in pair]
+            yield fold("Sums", args, f"v{pair[0]} = pooled.x; v{pair[-1]} = pooled.y;")
+        if pools and not sums:
+            mean, variance, *count = self.nodes[pools[0]].args[:3]
+            values = {"pooled_mean": "pooled.x", "pooled_variance": "pooled.y * inverse_pool()"}
+            if count:
+                values["pooled_count"] = f"rintf(v{count[0]} / inverse_pool())"
+            results = " ".join(f"v{number} = {values[self.nodes[number].op]};" for number in pools)
+            yield fold("Moments", [mean, variance], results)
+
+    # What every thread does.
+
+    def fetch(self, late: bool) -> Iterator[str]:
+        for number, slot in self.spec.slots(late)[0].items():
+            yield f"fetch_{self._method(number)}({number}, {slot}, tile, at, policy);"
+
+    def prefetch(self) -> Iterator[str]:
+        for number, buffer in self.spec.with_role(Role.INPUT).items():
+            if not self.spec.is_late(number):
+                yield f"prefetch_elements<{type_of(buffer.dtype)}>({number}, offset);"
+
+    def first_pass(self) -> Iterator[str]:
+        spec, numbers = self.spec, self.spec.passes[0]
+        if spec.sums:
+            terms = enumerate(self._name(self.nodes[number].args[0]) for number in spec.sums)
+            step = [f"add_to_sum({index}, at, i, {term});" for index, term in terms]
+            yield from self.loop(numbers, step, writes=not spec.applies)
+            return
+        value, *mask = map(self._name, self.nodes[spec.reductions[0]].args[:2])
+        yield "Values values; bool selected[V];"
+        step = [f"values[i] = {value};", f"selected[i] = {' && '.join(['at.has(i)', *mask])};"]
+        yield from self.loop(numbers, step, writes=not spec.applies)
+        yield "add_to_moments(values, selected, tiles_before);"
+
+    def loop(
+        self, numbers: list[int], step: list[str] | None = None, writes: bool = True
+    ) -> Iterator[str]:
+        """Computes those nodes for each element of a vector, followed by the lines of `step`."""
+        before, inside, after = [], [], []
+        for number in numbers:
+            node = self.nodes[number]
+            if node.span <= Span.ROW:
+                continue
+            if node.op == "operand":
+                read, value = self._read(number)
+                before.append(read)
+            else:
+                value = expression(node, [*map(self._name, node.args)])
+            inside.append(f"const {self._kind(number)} v{number} = {value};")
+        for number, result in self.spec.outputs.items() if writes else ():
+            buffer, out = self.spec.buffers[number], f"out{number}"
+            if buffer.role == Role.BITS_OUTPUT:
+                before.append(f"unsigned {out} = 0;")
+                inside.append(f"{out} |= {self._name(result)} ? 1u << i : 0u;")
+            else:
+                before.append(f"Values {out};")
+                if self.nodes[result].span > Span.ROW:
+                    result = unrounded(self.nodes, result, buffer.dtype)
+                inside.append(f"{out}[i] = {self._name(result)};")
+            after.append(f"write_{self._method(number)}({number}, at, {out});")
+        yield from [*before, "#pragma unroll", "for (int i = 0; i < V; ++i) {"]
+        yield from [*inside, *(step or []), "}", *after]
+
+    def _read(self, operand: int) -> tuple[str, str]:
+        """Returns the line that reads an operand's vector, and the expression for its element i."""
+        number = self.spec.number_of(self.nodes[operand].param)
+        assert self.spec.buffers[number].role in STREAMED
+        is_late, name = self.spec.is_late(number), f"in{operand}"
+        place = f"{self.spec.slots(is_late)[0][number]}, {'late_tile' if is_late else 'tile'}, at"
+        call = f"read_{self._method(number)}({number}, {place}"
+        if self.spec.buffers[number].role == Role.BITS:
+            return f"const unsigned {name} = {call});", f"{name} >> i & 1"
+        return f"Values {name}; {call}, {name});", f"{name}[i]"
+
+    def _method(self, number: int) -> str:
+        buffer = self.spec.buffers[number]
+        if buffer.role in (Role.BITS, Role.BITS_OUTPUT):
+            return "bits"
+        if buffer.role in (Role.INPUT, Role.OUTPUT):
+            return f"elements<{type_of(buffer.dtype)}>"
+        return f"position<{type_of(buffer.dtype)}, {self.spec.elements(number)}>"
+
+    def _kind(self, number: int) -> str:
+        return "bool" if self.nodes[number].is_bool else "float"
+
+    def _name(self, number: int) -> str:
+        name = self.shared.get(number, f"v{number}")
+        return f"({name} != 0.0f)" if number in self.shared and self.nodes[number].is_bool else name

@@ -1,1 +1,0 @@
-"""Turns a region's program into a compiled CUDA kernel."""

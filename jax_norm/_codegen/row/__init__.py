@@ -1,1 +1,0 @@
-"""Generates Ops for the row skeleton, which runs layer and RMS norm."""

@@ -1,1 +1,0 @@
-"""Generates Ops for the slab skeleton, which runs batch, group and instance norm."""

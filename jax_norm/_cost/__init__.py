@@ -1,0 +1,1 @@
+"""The choice between the kernels and XLA, and the estimates that it rests on."""

@@ -1,0 +1,125 @@
+"""Puts a norm's region to `decide`, and notes the answer in it."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_norm._cost.decision import Case, Occasion, decide
+from jax_norm._cost.estimates import RowSizes, SlabSizes
+from jax_norm._region.arrays import Shape, is_symbolic
+from jax_norm._region.dropout import SEEDS
+from jax_norm._region.formula import LIKE_X, SCALAR
+from jax_norm._region.geometry import Channels, Rows, merged_shape
+from jax_norm._region.region import Region
+
+NOT_LAST = "an axis that is not among x's last"
+
+_SYMBOLIC = "x of a symbolic shape"
+
+
+def with_obstacles(region: Region, x: jax.Array) -> Region:
+    """Returns the region, already decided for XLA if no kernel can take it or its user says so."""
+    case = Case(Occasion.UNSEEN, region.implementation, _obstacle(region, x))
+    reason = decide(case).reason
+    return dataclasses.replace(region, reason=reason, is_decided=True) if reason else region
+
+
+def decided(region: Region, x_dtype: np.dtype, occasion: Occasion, mapped: int = 1) -> Region:
+    """Returns the region with its path chosen. It must be a norm with no neighbours yet.
+
+    Args:
+      mapped: The size of the vmaps around the call that its shape does not show.
+    """
+    if region.is_decided:
+        return region
+    geometry, names = region.geometry, region.operand_names
+    case = Case(occasion, region.implementation, has_given_statistics="mean" in names)
+    if is_symbolic(region.shape):  # A vmap can make it so.
+        case = dataclasses.replace(case, obstacle=_SYMBOLIC)
+    elif math.prod(region.shape) and not region.axis_names and SEEDS[0] not in names:
+        sizes = _sizes(region, x_dtype).repeated(mapped)
+        case = dataclasses.replace(case, sizes=sizes, may_be_rows=_may_be_rows(region))
+    decision = decide(case)
+    if decision.as_rows and isinstance(geometry, Channels):
+        geometry = dataclasses.replace(geometry, as_rows=True)
+    return dataclasses.replace(region, geometry=geometry, reason=decision.reason, is_decided=True)
+
+
+def count_mapped(x: jax.Array) -> int:
+    """Returns how many such arrays the vmaps around x process at once. A jit hides outer ones."""
+    whole = x
+    while isinstance(inner := getattr(whole, "val", getattr(whole, "primal", None)), jax.Array):
+        whole = inner
+    if whole is x or is_symbolic(whole.shape):
+        return 1
+    return max(whole.size // max(x.size, 1), 1)
+
+
+def grows_as_rows(geometry: Channels, operand: Shape, shape: Shape) -> bool:
+    """Returns whether a sample's own operand would grow to x's size on the row kernels."""
+    *_, batch, _, _, _ = merged_shape(geometry, operand, shape)
+    *_, outer, _, inner = merged_shape(geometry, shape, shape)
+    return operand != shape and batch > 1 and outer * inner > 1
+
+
+def _obstacle(region: Region, x: jax.Array) -> str | None:
+    geometry, shape, mesh = region.geometry, region.shape, jax.sharding.get_abstract_mesh()
+    split = {axis for axis, names in enumerate(jax.typeof(x).sharding.spec) if names}
+    obstacles = {
+        "float64": region.computation.arithmetic == jnp.float64,
+        _SYMBOLIC: is_symbolic(shape),
+        # There JAX cannot differentiate what `sharding.with_auto_axes` would do.
+        "a shard_map that leaves Explicit axes": bool(mesh.manual_axes)
+        and any(mesh.shape[name] > 1 for name in mesh.explicit_axes),
+    }
+    if isinstance(geometry, Rows):
+        obstacles["x sharded over a normalized axis"] = not split.isdisjoint(geometry.axes)
+        obstacles[NOT_LAST] = geometry.first_axis(shape) is None  # The rewriter may lift this one.
+    elif geometry.group is None:
+        between = (axis for axis in geometry.span(shape) if axis not in geometry.axes)
+        obstacles["feature_axes that are not adjacent"] = any(shape[axis] != 1 for axis in between)
+        is_split = not split <= {0} - {*geometry.axes}
+        obstacles["x sharded over any axis but a leading batch axis"] = is_split
+    else:
+        obstacles["x sharded over any axis but the batch"] = not split <= {0} - {*geometry.axes}
+    return next((name for name, is_present in obstacles.items() if is_present), None)
+
+
+def _parameters(region: Region) -> list[Shape]:
+    """Returns the shapes of the operands that have a value for each column or channel."""
+    others = (*LIKE_X, "mask", "row_scale")
+    return [
+        placement.shape
+        for role, placement in region.operands
+        if role not in others and not role.startswith(SCALAR)
+    ]
+
+
+def _sizes(region: Region, x_dtype: np.dtype) -> RowSizes | SlabSizes:
+    geometry, shape, parameters = region.geometry, region.shape, _parameters(region)
+    if isinstance(geometry, Rows):
+        *rows, width = merged_shape(geometry, shape, shape)
+        tables = (math.prod(merged_shape(geometry, other, shape)[:-1]) for other in parameters)
+        centered = bool(region.computation.program.nodes_with_op("mean"))
+        return RowSizes(math.prod(rows), width, x_dtype.itemsize, centered, max(tables, default=0))
+    *mapped, batch, outer, channels, inner = merged_shape(geometry, shape, shape)
+    if geometry.group:
+        slabs = math.prod(mapped) * batch, outer, channels, inner
+    elif channels == 1:  # The built kernels take this as one plane.
+        slabs = math.prod(mapped), 1, 1, batch * outer * inner
+    else:
+        slabs = math.prod(mapped), batch * outer, channels, inner
+    return SlabSizes(slabs, x_dtype.itemsize, geometry.group or 1, bool(parameters))
+
+
+def _may_be_rows(region: Region) -> bool:
+    geometry, shape, names = region.geometry, region.shape, region.operand_names
+    if isinstance(geometry, Rows) or geometry.group is None or "mask" in names:
+        return False
+    *_, outer, _, inner = merged_shape(geometry, shape, shape)
+    if "pre_bias" in names and outer * inner > 1:  # Their sum would be kept in float32.
+        return False
+    return not any(grows_as_rows(geometry, other, shape) for other in _parameters(region))

@@ -1,0 +1,1 @@
+"""The public functions. Each checks its arguments, and makes a region of them."""

@@ -1,1 +1,0 @@
-"""Group norm and instance norm: batch norm for each sample, pooled over groups of channels."""

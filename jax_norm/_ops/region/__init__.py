@@ -1,1 +1,0 @@
-"""Runs any region on generated kernels. `fuse` makes these calls."""

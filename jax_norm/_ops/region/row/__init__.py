@@ -1,1 +1,0 @@
-"""The regions of layer and RMS norm."""

@@ -1,0 +1,163 @@
+"""Makes a differentiable call of a computation on any back end, with its arrays collapsed."""
+
+import dataclasses
+import functools
+
+import jax
+
+from jax_norm._backends.backend import Backend, Directions, Request
+from jax_norm._backends.task import ArrayType, RowSkeleton, SlabSkeleton, Task
+from jax_norm._cost.estimates import fits_a_block
+from jax_norm._primitive import sharding
+from jax_norm._primitive.call import Call
+from jax_norm._primitive.gradient import with_gradient
+from jax_norm._primitive.primitive import bind
+from jax_norm._primitive.split import run_split
+from jax_norm._region import varying
+from jax_norm._region.arrays import Arrays, Names
+from jax_norm._region.backward import gradient_name
+from jax_norm._region.pool import Pool
+from jax_norm._region.program import Span, needed_for
+from jax_norm._region.region import Computation
+from jax_norm._region.sync import Sync
+
+
+class RowPasses:
+    """The two directions of a region on the row skeleton. The input "x" has the whole shape."""
+
+    def __init__(
+        self, backend: Backend, computation: Computation, inputs: Arrays, demands_kernel: bool
+    ) -> None:
+        self.backend, self.computation, self.demands_kernel = backend, computation, demands_kernel
+        self.shape, self.devices = inputs["x"].shape, sharding.count_devices(inputs["x"])
+        self.types = self._types_of(inputs)
+        self.sync: Sync | None = None
+
+    def __call__(self, inputs: Arrays) -> Arrays:
+        mapped_axes = self.sync.mapped_axes if self.sync else ()
+        return with_gradient(self._forward, self._backward, mapped_axes)(inputs)
+
+    def _skeleton(self, wanted: Names) -> tuple[RowSkeleton | SlabSkeleton, Pool]:
+        return RowSkeleton(), Pool()
+
+    def _run(
+        self, pool: Pool, task: Task, operands: Arrays, gradients: Arrays, results: Names
+    ) -> Arrays:
+        return self._bind(task, operands, gradients, results)
+
+    def _bind(self, task: Task, operands: Arrays, gradients: Arrays, results: Names) -> Arrays:
+        call = Call(task, (), results, self.demands_kernel, linear=tuple(gradients))
+        return bind(call, operands | gradients)
+
+    def _types_of(self, arrays: Arrays) -> dict[str, ArrayType]:
+        return {name: ArrayType.of(a.dtype, a.shape, self.shape) for name, a in arrays.items()}
+
+    def _directions(self, wanted: Names) -> tuple[Request, Directions]:
+        skeleton, pool = self._skeleton(wanted)
+        request = Request(
+            self.computation, self.shape, self.types, wanted, skeleton, pool, self.devices
+        )
+        return request, self.backend.directions(request)
+
+    def _forward(self, inputs: Arrays, wanted: Names) -> tuple[Arrays, Arrays]:
+        request, (program, _, types, needed) = self._directions(wanted)
+        task = Task(
+            self.backend, request.skeleton, program, tuple(types.items()), is_backward=False
+        )
+        run = functools.partial(self._run, request.pool)
+        results = self.backend.call(task, {"x": inputs["x"]} | inputs, {}, tuple(types), run)
+        kept = {name: array for name, array in (inputs | results).items() if name in needed}
+        if wanted and not any(array.shape == self.shape for array in kept.values()):
+            kept["x"] = inputs["x"]  # It only gives backward its shape.
+        return {name: results[name] for name, _ in self.computation.dtypes}, kept
+
+    def _backward(self, kept: Arrays, gradients: Arrays, wanted: Names) -> Arrays:
+        request, (_, program, forward_types, _) = self._directions(wanted)
+        given = {gradient_name(name): gradients[name] for name in request.given}
+        types, nodes = self._types_of(given), dict(program.results)
+
+        # A gradient that equals one that is given, or another that is wanted, is not written.
+        sources = {(program.operands.get(n), t): n for n, t in types.items() if all(t.varies)}
+        names = {
+            name: sources.setdefault((nodes[gradient], self.types[name]), gradient)
+            for name, gradient in zip(wanted, map(gradient_name, wanted), strict=True)
+        }
+        written = {
+            source: self.types[name] for name, source in names.items() if source not in given
+        }
+        results = dict(given)
+        if written:
+            packed = {name: t for name, t in forward_types.items() if t.packing and name in kept}
+            types |= packed | written
+            task = Task(
+                self.backend, request.skeleton, program, tuple(types.items()), is_backward=True
+            )
+            first = max(
+                kept,
+                key=lambda name: (kept[name].shape == self.shape, name == "x", name not in packed),
+            )
+            run = functools.partial(self._run, request.pool)
+            results |= self.backend.call(
+                task, {first: kept[first]} | kept, given, tuple(written), run
+            )
+        return {name: results[source] for name, source in names.items()}
+
+
+class SlabPasses(RowPasses):
+    """The same on the slab skeleton. It splits a task whose statistics one kernel cannot pool."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        computation: Computation,
+        inputs: Arrays,
+        demands_kernel: bool,
+        group: int | None,
+        sync: Sync | None,
+    ) -> None:
+        super().__init__(backend, computation, inputs, demands_kernel)
+        self.group, self.sync = group, sync
+
+    def _skeleton(self, wanted: Names) -> tuple[SlabSkeleton, Pool]:
+        """Returns the skeleton. Batch norm keeps samples apart if a wanted gradient needs that."""
+        shapes = [self.types[name].shape(self.shape)[-4:] for name in wanted]
+        has_positions = self.shape[-3] * self.shape[-1] > 1
+        has_samples = any(batch > 1 == outer == inner for batch, outer, _, inner in shapes)
+        pool = Pool(
+            self.group or 1, self.group is None and has_positions and has_samples, self.sync
+        )
+        outer_axes = 2 if self.group is None and not pool.across_samples else 1
+        measures = bool(self.computation.program.nodes_with_op("mean"))
+        return SlabSkeleton(outer_axes, pool.group, measures), pool
+
+    def _run(
+        self, pool: Pool, task: Task, operands: Arrays, gradients: Arrays, results: Names
+    ) -> Arrays:
+        if self._pools_in_kernel(pool):
+            return self._bind(task, operands, gradients, results)
+        x = next(iter(operands.values()))
+        shares = {name: self._share(pool, task, name, a, x) for name, a in gradients.items()}
+        return run_split(self._bind, pool, task, operands, shares, results)
+
+    def _share(
+        self, pool: Pool, task: Task, name: str, gradient: jax.Array, x: jax.Array
+    ) -> jax.Array:
+        """Divides a pooled moment's gradient among the pool's rows, which each add it in."""
+        program = task.program
+        if name not in program.operands or program.nodes[program.operands[name]].span > Span.ROW:
+            return gradient
+        # Where shard_map knows that the moments are equal on all devices, JAX has summed it.
+        is_summed = pool.sync and varying.axes_of(gradient) != varying.axes_of(x)
+        sharers = pool if is_summed else dataclasses.replace(pool, sync=None)
+        return gradient / sharers.size(self.shape)
+
+    def _pools_in_kernel(self, pool: Pool) -> bool:
+        """Returns whether the kernel can pool. It gives each channel of a group the same weight."""
+        program = self.computation.program
+        counts = program.nodes_with_op("count")
+        masks = needed_for(program.nodes, (program.nodes[number].args[1] for number in counts))
+        counts_differ = any(
+            self.types[name].varies[-2] for name, n in program.operands.items() if n in masks
+        )
+        fits = pool.group == 1 or (fits_a_block(pool.group, self.shape[-1]) and not counts_differ)
+        return fits and not (pool.across_samples or pool.sync)

@@ -1,0 +1,119 @@
+"""Runs a region whose path has been decided: on the kernels, or as plain JAX."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from jax_norm._backends.choose import assign
+from jax_norm._primitive import debugging, sharding
+from jax_norm._primitive.passes import RowPasses, SlabPasses
+from jax_norm._primitive.warning import warn_on_cuda
+from jax_norm._region import varying
+from jax_norm._region.arrays import Arrays, fill
+from jax_norm._region.evaluate import evaluate
+from jax_norm._region.geometry import Channels, collapse, restore, runs_on_rows
+from jax_norm._region.pairs import join
+from jax_norm._region.region import Placement, Region, Result
+from jax_norm._region.sync import Sync
+
+
+def run_region(region: Region, arrays: Arrays) -> list[jax.Array]:
+    """Returns the region's results."""
+    sync = sync_of(region)
+    if region.reason:
+        run = _run_in_jax
+    else:  # A jit would hide the psums from vmap until its axis name is no longer bound.
+        run = _run_on_kernels if sync and sync.mapped_axes else _jitted_run_on_kernels
+    specs = [result.spec for result in region.results]
+    first, *rest = sharding.with_auto_axes(functools.partial(run, region, sync), arrays, specs)
+    return [warn_on_cuda(first, region.warning) if region.warning else first, *rest]
+
+
+def sync_of(region: Region) -> Sync | None:
+    geometry = region.geometry
+    if isinstance(geometry, Channels) and geometry.axis_names:
+        return Sync.create(geometry.axis_names, geometry.axis_index_groups)
+    return None
+
+
+def _run_in_jax(region: Region, sync: Sync | None, arrays: Arrays) -> list[jax.Array]:
+    """Evaluates the program on the user's own axes. JAX differentiates it like any other code."""
+    inputs, computation = _placed(region, arrays), region.computation
+    x = varying.unify({"x": inputs["x"]}, also=region.axis_names)["x"]
+    inputs = {name: sharding.beside(x, array) for name, array in inputs.items()} | {"x": x}
+    program = computation.program.only(result.name for result in region.results)
+    extent = region.geometry.extent(region.shape, sync)
+    values = evaluate(program, inputs, extent, computation.arithmetic)
+    return [_as_result(result, values[result.name]) for result in region.results]
+
+
+def _run_on_kernels(region: Region, sync: Sync | None, arrays: Arrays) -> list[jax.Array]:
+    geometry, shape, inputs = region.geometry, region.shape, _placed(region, arrays)
+    assignment = assign(region, tuple(arrays[name].dtype for name in region.operand_names))
+    collapsed = assignment.inputs({n: collapse(geometry, a, shape) for n, a in inputs.items()})
+    # Outside the custom rule, so that JAX sums the gradients of what the devices share.
+    collapsed = varying.unify(collapsed, also=region.axis_names)
+    how = assignment.backend, assignment.computation, collapsed, region.implementation == "cuda"
+    alone = sync if sync and sync.is_alone else None  # One device needs no split kernels.
+    if isinstance(geometry, Channels) and not runs_on_rows(geometry):
+        values = SlabPasses(*how, geometry.group, None if alone else sync)(collapsed)
+    else:
+        values = RowPasses(*how)(collapsed)
+
+    def finished(result: Result) -> jax.Array:
+        value = values[assignment.results[result.name]]
+        if result.max_axes is not None:
+            return _maximum(region, result, value, inputs)
+        if result.is_moment:  # A psum over one device only gives it the type of a synced moment.
+            return _as_result(result, alone.psum(value) if alone else value)
+        return _as_result(result, restore(geometry, value, shape))
+
+    return [*map(finished, region.results)]
+
+
+_jitted_run_on_kernels = debugging.jit_unless_checking(_run_on_kernels, static_argnums=(0, 1))
+
+
+def _placed(region: Region, arrays: Arrays) -> Arrays:
+    return {name: _place(region, arrays[name], placement) for name, placement in region.operands}
+
+
+def _place(region: Region, array: jax.Array, placement: Placement) -> jax.Array:
+    array = fill(array.reshape(placement.view), placement.filled).reshape(placement.shape)
+    pairing = region.computation.program.pairing
+    if placement.part == "whole":
+        return array
+    if placement.part == "half":
+        assert pairing is not None
+        return join(pairing, region.shape[-1], array, jnp.zeros_like(array))
+    missing = region.shape[-1] - array.shape[-1]
+    padding = (0, missing) if placement.part == "paired" else (missing, 0)
+    return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [padding])
+
+
+def _as_result(result: Result, value: jax.Array) -> jax.Array:
+    value = value if result.max_axes is None else value.max(result.max_axes)
+    return value.reshape(result.shape).astype(result.dtype)
+
+
+def _maximum(region: Region, result: Result, of_rows: jax.Array, inputs: Arrays) -> jax.Array:
+    """Finishes the kernel's maximum. A derivative is rarely wanted, and comes from plain JAX."""
+    program = region.computation.program
+    (argument,) = program.nodes[dict(program.results)[result.name]].args
+    before, extent = (
+        program.with_results({"y": argument}),
+        region.geometry.extent(region.shape, None),
+    )
+
+    def plain(inputs: Arrays) -> jax.Array:
+        return _as_result(result, evaluate(before, inputs, extent)["y"])
+
+    @jax.custom_jvp
+    def maximum(of_rows: jax.Array, inputs: Arrays) -> jax.Array:
+        return _as_result(result, of_rows)
+
+    maximum.defjvp(
+        lambda args, tangents: (maximum(*args), jax.jvp(plain, args[1:], tangents[1:])[1])
+    )
+    return maximum(jax.lax.stop_gradient(of_rows), inputs)

@@ -1,0 +1,22 @@
+"""Names for the types that all layers pass around, and two helpers for shapes."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Arrays = dict[str, jax.Array]
+Names = tuple[str, ...]
+Shape = tuple[int, ...]
+
+FLOAT32 = np.dtype(np.float32)
+
+
+def is_symbolic(shape: Shape) -> bool:
+    """Returns whether a size is one of `jax.export`'s variables, which lowering does not know."""
+    return any(map(jax.export.is_symbolic_dim, shape))
+
+
+def fill(array: jax.Array, shape: Shape) -> jax.Array:
+    """Broadcasts as float32, so that the copies' gradients are added before they are rounded."""
+    keeps_dtype = array.shape == shape or not jnp.issubdtype(array.dtype, jnp.floating)
+    return jnp.broadcast_to(array if keeps_dtype else array.astype(jnp.float32), shape)
