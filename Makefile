@@ -2,6 +2,7 @@
 # such as jax==0.10.2, and TESTS is passed to pytest.
 PYTHON ?= python3
 VENV ?= .venv
+COMPILED_VENV ?= .venv-compiled
 JAX ?= jax
 GPU := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -m1 '^[0-9]' | tr -d .)
 ARCH ?= $(or $(JAX_NORM_CUDA_ARCHITECTURES),$(GPU),90)
@@ -17,8 +18,8 @@ test: install
 
 # It compiles with JAX's CUDA plugin, and needs no GPU.
 test-compiled:
-	$(MAKE) install VENV=.venv-compiled JAX="jax[cuda13]"
-	JAX_PLATFORMS=cpu .venv-compiled/bin/python -m pytest -n auto --maxprocesses 4 tests/compiled
+	$(MAKE) install VENV=$(COMPILED_VENV) JAX="jax[cuda13]"
+	JAX_PLATFORMS=cpu $(COMPILED_VENV)/bin/python -m pytest -n auto --maxprocesses 4 tests/compiled
 
 # The models' packages are large, and need Python 3.12. Flax 0.12.12 does not import with jax 0.12.
 # sentencepiece 0.2.3 needs a newer protobuf than Gemma gets.
@@ -85,4 +86,4 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 clean:
-	rm -rf $(VENV) .venv-compiled .venv-models build dist
+	rm -rf $(VENV) $(COMPILED_VENV) .venv-models build dist

@@ -11,6 +11,8 @@ H100 = """
 platform_name: "CUDA"
 device_description_str: "NVIDIA H100 80GB HBM3"
 runtime_version { major: 13 }
+driver_version { major: 13 }
+compile_time_toolkit_version { major: 13 }
 dnn_version_info { major: 9 minor: 15 }
 gpu_device_info {
   cuda_compute_capability { major: 9 }

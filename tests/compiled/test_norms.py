@@ -13,6 +13,7 @@ from support.hlo import compiled_text, kernel_calls, on, size_of_x
 from support.sharded_cases import BATCH, GROUP, ROWS, SPLIT, collectives, shardings, step_of
 
 import jax_norm
+from jax_norm._primitive import custom_call
 from jax_norm._runtime import compiler, extension
 
 axis_types = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
@@ -116,3 +117,17 @@ def test_a_kernel_is_generated_for_the_programs_gpu_and_not_this_machines(h100s,
     with mock.patch.object(compiler, "start", wraps=compiler.start) as start:
         function.lower(*types)
     assert {call.args[2:] for call in start.call_args_list} == {(90, "cubin")}
+
+
+@pytest.mark.parametrize("has_barrier", [True, False], ids=["as lowered", "without the barrier"])
+def test_a_kernel_reads_a_slice_in_place_and_never_writes_into_one(h100s, monkeypatch, has_barrier):
+    def step(array):
+        return array.at[1024:].set(jax_norm.layer_norm(array[512:1536], implementation="cuda"))
+
+    if not has_barrier:
+        monkeypatch.setattr(custom_call, "_keep_from_operands", lambda value: value)
+    array = on(h100s(1), jax.ShapeDtypeStruct((2048, 768), "float32"), P())
+    text = compiled_text(jax.jit(step, donate_argnums=0), array)
+    (computation,) = (part for part in text.split("\n\n") if "jax_norm_row_forward" in part)
+    assert not computation.startswith("ENTRY") and " slice(" in computation
+    assert ("dynamic-update-slice(" in computation) != has_barrier

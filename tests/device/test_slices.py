@@ -16,7 +16,7 @@ from oracles.row import EVERYTHING, RowCase
 from support.devices import GRAPHS, RUNS_TO_REPLAY_A_GRAPH
 
 import jax_norm
-from jax_norm._primitive import lowering
+from jax_norm._primitive import custom_call
 
 pytestmark = pytest.mark.gpu
 
@@ -30,8 +30,8 @@ def expect(case, inputs):
 
 @pytest.fixture
 def no_barrier(monkeypatch):
-    """The custom calls alone, as the first release exported them."""
-    monkeypatch.setattr(lowering, "_keep_from_operands", lambda value: value)
+    """The custom calls alone, as 0.1.0 exported them."""
+    monkeypatch.setattr(custom_call, "_keep_from_operands", lambda value: value)
     jax.clear_caches()
     yield
     jax.clear_caches()

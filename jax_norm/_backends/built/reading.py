@@ -8,7 +8,6 @@ result, so a cast elsewhere must widen, or be to the result's dtype.
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, cast
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -79,18 +78,13 @@ def read(region: Region, dtypes: Mapping[str, np.dtype]) -> Reading | None:
 
 def _without_modulation(arrays: Arrays) -> Arrays:
     """Folds post_scale and post_bias into scale and bias, in float32."""
-
-    def wide(role: str) -> jax.Array:
-        return arrays[role].astype(jnp.float32)
-
     result = {role: array for role, array in arrays.items() if not role.startswith("post_")}
     if "post_scale" in arrays:
-        scaled = {
-            role: wide(role) * wide("post_scale") for role in ("scale", "bias") if role in arrays
-        }
-        result |= {"scale": wide("post_scale")} | scaled
+        factor = arrays["post_scale"].astype(jnp.float32)  # Once, so its gradient is rounded once.
+        roles = (role for role in ("scale", "bias") if role in arrays)
+        result |= {"scale": factor} | {r: arrays[r].astype(jnp.float32) * factor for r in roles}
     if "post_bias" in arrays:
-        term = wide("post_bias")
+        term = arrays["post_bias"].astype(jnp.float32)
         result["bias"] = result["bias"].astype(jnp.float32) + term if "bias" in result else term
     return result
 
