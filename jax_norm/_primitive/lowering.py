@@ -44,7 +44,8 @@ def lower(
         except extension.Unavailable as error:
             if call.demands_kernel:
                 raise
-            extension.warn_once(error)
+            if on_cuda:
+                extension.warn_once(error)
     return _lower_function(functools.partial(run_in_jax, call), ctx, values)
 
 

@@ -11,11 +11,11 @@ H100 = """
 platform_name: "CUDA"
 device_description_str: "NVIDIA H100 80GB HBM3"
 runtime_version { major: 13 }
-driver_version { major: 13 }
-compile_time_toolkit_version { major: 13 }
 dnn_version_info { major: 9 minor: 15 }
 gpu_device_info {
   cuda_compute_capability { major: 9 }
+  # Without these two, XLA makes no fusions of slices.
+  driver_version: "13.0.0" compile_time_toolkit_version: "13.0.0"
   core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
   threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
   registers_per_block_limit: 65536 registers_per_core_limit: 65536
