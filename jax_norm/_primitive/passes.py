@@ -22,8 +22,8 @@ from jax_norm._region.region import Computation
 from jax_norm._region.sync import Sync
 
 
-class RowPasses:
-    """The two directions of a region on the row skeleton. The input "x" has the whole shape."""
+class Passes:
+    """The two directions of a region. As it stands, it serves the row skeleton."""
 
     def __init__(
         self, backend: Backend, computation: Computation, inputs: Arrays, demands_kernel: bool
@@ -67,7 +67,8 @@ class RowPasses:
         run = functools.partial(self._run, request.pool)
         results = self.backend.call(task, {"x": inputs["x"]} | inputs, {}, tuple(types), run)
         kept = {name: array for name, array in (inputs | results).items() if name in needed}
-        if wanted and not any(array.shape == self.shape for array in kept.values()):
+        unpacked = (a for name, a in kept.items() if not task.packing_of(name))
+        if wanted and not any(array.shape == self.shape for array in unpacked):
             kept["x"] = inputs["x"]  # It only gives backward its shape.
         return {name: results[name] for name, _ in self.computation.dtypes}, kept
 
@@ -92,10 +93,11 @@ class RowPasses:
             task = Task(
                 self.backend, request.skeleton, program, tuple(types.items()), is_backward=True
             )
-            first = max(
-                kept,
-                key=lambda name: (kept[name].shape == self.shape, name == "x", name not in packed),
-            )
+            # The first operand gives the call its shape.
+            whole = [
+                n for n, array in kept.items() if array.shape == self.shape and n not in packed
+            ]
+            first = "x" if "x" in whole else whole[0]
             run = functools.partial(self._run, request.pool)
             results |= self.backend.call(
                 task, {first: kept[first]} | kept, given, tuple(written), run
@@ -103,8 +105,8 @@ class RowPasses:
         return {name: results[source] for name, source in names.items()}
 
 
-class SlabPasses(RowPasses):
-    """The same on the slab skeleton. It splits a task whose statistics one kernel cannot pool."""
+class SlabPasses(Passes):
+    """The passes on the slab skeleton. It splits a task whose statistics one kernel cannot pool."""
 
     def __init__(
         self,

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jax_norm._backends.choose import assign
 from jax_norm._primitive import debugging, sharding
-from jax_norm._primitive.passes import RowPasses, SlabPasses
+from jax_norm._primitive.passes import Passes, SlabPasses
 from jax_norm._primitive.warning import warn_on_cuda
 from jax_norm._region import varying
 from jax_norm._region.arrays import Arrays, fill
@@ -21,10 +21,8 @@ from jax_norm._region.sync import Sync
 def run_region(region: Region, arrays: Arrays) -> list[jax.Array]:
     """Returns the region's results."""
     sync = sync_of(region)
-    if region.reason:
-        run = _run_in_jax
-    else:  # A jit would hide the psums from vmap until its axis name is no longer bound.
-        run = _run_on_kernels if sync and sync.mapped_axes else _jitted_run_on_kernels
+    # A jit would hide the psums from vmap until its axis name is no longer bound.
+    run = _norm if sync and sync.mapped_axes else _jitted_norm
     specs = [result.spec for result in region.results]
     first, *rest = sharding.with_auto_axes(functools.partial(run, region, sync), arrays, specs)
     return [warn_on_cuda(first, region.warning) if region.warning else first, *rest]
@@ -35,6 +33,13 @@ def sync_of(region: Region) -> Sync | None:
     if isinstance(geometry, Channels) and geometry.axis_names:
         return Sync.create(geometry.axis_names, geometry.axis_index_groups)
     return None
+
+
+def _norm(region: Region, sync: Sync | None, arrays: Arrays) -> list[jax.Array]:
+    return (_run_in_jax if region.reason else _run_on_kernels)(region, sync, arrays)
+
+
+_jitted_norm = debugging.jit_unless_checking(_norm, static_argnums=(0, 1))
 
 
 def _run_in_jax(region: Region, sync: Sync | None, arrays: Arrays) -> list[jax.Array]:
@@ -59,7 +64,7 @@ def _run_on_kernels(region: Region, sync: Sync | None, arrays: Arrays) -> list[j
     if isinstance(geometry, Channels) and not runs_on_rows(geometry):
         values = SlabPasses(*how, geometry.group, None if alone else sync)(collapsed)
     else:
-        values = RowPasses(*how)(collapsed)
+        values = Passes(*how)(collapsed)
 
     def finished(result: Result) -> jax.Array:
         value = values[assignment.results[result.name]]
@@ -70,9 +75,6 @@ def _run_on_kernels(region: Region, sync: Sync | None, arrays: Arrays) -> list[j
         return _as_result(result, restore(geometry, value, shape))
 
     return [*map(finished, region.results)]
-
-
-_jitted_run_on_kernels = debugging.jit_unless_checking(_run_on_kernels, static_argnums=(0, 1))
 
 
 def _placed(region: Region, arrays: Arrays) -> Arrays:

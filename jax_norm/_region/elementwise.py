@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import jax
 from jax import lax
 
+from jax_norm._region.inverse_root import rsqrt_p
+
 
 class Edge(enum.IntEnum):
     """What an argument's last bit can decide in a primitive. rounding.py explains the use."""
@@ -49,17 +51,6 @@ def _with_gaussian_slope(function: Callable[..., Any], sign: int) -> Callable[..
     return with_rule
 
 
-@jax.custom_jvp
-def rsqrt(x: Any) -> jax.Array:
-    """Computes `lax.rsqrt`, with a derivative that stays finite for a tiny variance.
-
-    JAX's first forms the slope, which overflows below 1e-26, and only then meets a gradient of 0.
-    """
-    return lax.rsqrt(x)
-
-
-rsqrt.defjvps(lambda tangent, y, _: tangent * y * y * (-0.5 * y))
-
 _Bounded = functools.partial(Elementwise, edge=Edge.JUMP)  # Its domain has an edge.
 _Jump = functools.partial(Elementwise, edge=Edge.JUMP, is_exact=True)
 _Kink = functools.partial(Elementwise, edge=Edge.KINK, is_exact=True)
@@ -85,7 +76,7 @@ TABLE = {
     "integer_pow": Elementwise(lax.integer_pow, "power<{param}>({0})", param="y"),
     "pow": _Bounded(lax.pow, "powf({0}, {1})"),
     "sqrt": _Bounded(lax.sqrt, "square_root({0})"),
-    "rsqrt": _Bounded(rsqrt, "rsqrtf({0})"),
+    "rsqrt": _Bounded(rsqrt_p.bind, "rsqrtf({0})"),
     "cbrt": Elementwise(lax.cbrt, "cbrtf({0})"),
     "exp": Elementwise(lax.exp, "expf({0})", "coarse_exp({0})"),
     "exp2": Elementwise(lax.exp2, "exp2f({0})"),

@@ -17,6 +17,7 @@ from jax.sharding import AbstractMesh, AxisType
 
 from jax_norm._region import rounding
 from jax_norm._region.elementwise import TABLE
+from jax_norm._region.inverse_root import rsqrt_p
 from jax_norm._region.narrow import round_p
 from jax_norm._region.program import Builder, Custom, Node, Program, numbered, without_rules
 
@@ -34,6 +35,7 @@ REMAT3 = "RematTraced"  # What `jax.checkpoint` leaves under `jax_remat3`.
 _MAX_EQNS = 512
 
 _IDENTITIES = ("copy", "pvary")
+_TABLE_NAMES = {"add_any": "add", rsqrt_p.name: "rsqrt"}
 _ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 
 
@@ -82,8 +84,12 @@ def params_of(eqn: JaxprEqn) -> dict[str, Any]:
 
 
 def inner_jaxprs(eqn: JaxprEqn) -> list[Jaxpr]:
-    values = (v for p in params_of(eqn).values() for v in (p if isinstance(p, tuple) else (p,)))
-    return [jaxpr for value in values if (jaxpr := as_jaxpr(value)) is not None]
+    return [
+        jaxpr
+        for param in params_of(eqn).values()
+        for value in (param if type(param) is tuple else (param,))
+        if hasattr(value, "eqns") and (jaxpr := as_jaxpr(value)) is not None
+    ]
 
 
 _counts: weakref.WeakKeyDictionary[Jaxpr, int] = weakref.WeakKeyDictionary()
@@ -114,7 +120,7 @@ def is_offloaded(eqn: JaxprEqn) -> bool:
 
 def have_one_context(a: JaxprEqn, b: JaxprEqn) -> bool:
     """Returns whether `set_xla_metadata` and `compute_on` say the same of two equations."""
-    return all(
+    return a.ctx is b.ctx or all(
         (getattr(a.ctx, name, None) or None) == (getattr(b.ctx, name, None) or None)
         for name in ("xla_metadata", "compute_type")
     )
@@ -211,7 +217,7 @@ def _apply_custom(builder: Builder, eqn: JaxprEqn, args: list[int], depth: int) 
 
 def _apply_from_table(builder: Builder, eqn: JaxprEqn, args: list[int]) -> int:
     name, dtype = (
-        "add" if eqn.primitive.name == "add_any" else eqn.primitive.name,
+        _TABLE_NAMES.get(eqn.primitive.name, eqn.primitive.name),
         _dtype_of_arithmetic(eqn),
     )
     if name not in TABLE or (name == "select_n" and len(args) != 3):

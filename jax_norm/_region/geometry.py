@@ -4,6 +4,7 @@ The methods take the region's `shape`, and arrays that have its rank and broadca
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Hashable
@@ -113,6 +114,7 @@ def runs_on_rows(geometry: Geometry) -> bool:
     return isinstance(geometry, Rows) or geometry.as_rows
 
 
+@functools.lru_cache(maxsize=1024)
 def merged_shape(geometry: Geometry, array: Shape, shape: Shape) -> Shape:
     """Returns an array's shape once each of the geometry's runs of axes has become one axis."""
     return tuple(map(math.prod, _filled_runs(geometry, array, shape)))

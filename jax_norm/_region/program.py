@@ -243,7 +243,9 @@ def without_rules(program: Program) -> Program:
 
 def _prune(nodes: Sequence[Node], results: Mapping[str, int], pairing: Pairing | None) -> Program:
     new = {old: i for i, old in enumerate(sorted(needed_for(nodes, results.values())))}
-    kept = tuple(nodes[old]._replace(args=tuple(new[a] for a in nodes[old].args)) for old in new)
+    kept = tuple(nodes)
+    if len(new) < len(nodes):
+        kept = tuple(nodes[n]._replace(args=tuple(new[a] for a in nodes[n].args)) for n in new)
     has_pairs = any(node.op in PAIR_STEPS for node in kept)
     named = tuple((name, new[number]) for name, number in results.items())
     return Program(kept, named, pairing if has_pairs else None)

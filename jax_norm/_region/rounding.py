@@ -9,7 +9,8 @@ roundings unless one can decide something. So `from_jaxpr` marks each with a `ma
   and change only a slope. There a kink counts only in float16, where it may guard an overflow.
 """
 
-from collections.abc import Collection, Sequence
+import functools
+from collections.abc import Sequence
 
 from jax_norm._region.elementwise import TABLE, Edge
 from jax_norm._region.program import (
@@ -26,7 +27,10 @@ _OF_SIGNS = ("sign", "abs")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "max", "min")
 
 
-def settle(nodes: Sequence[Node], users_nodes: Collection[int]) -> tuple[Builder, list[int]]:
+@functools.lru_cache(maxsize=1024)
+def settle(
+    nodes: tuple[Node, ...], users_nodes: frozenset[int]
+) -> tuple[tuple[Node, ...], tuple[int, ...]]:
     """Returns the same nodes with each mark kept or dropped, and their new numbers.
 
     Args:
@@ -56,13 +60,13 @@ def settle(nodes: Sequence[Node], users_nodes: Collection[int]) -> tuple[Builder
             new.append(builder.apply("narrow", *args, param=node.param))
         else:
             new.append(args[0])
-    return builder, new
+    return tuple(builder.nodes), tuple(new)
 
 
 def settled(program: Program, decides: bool = True) -> Program:
     """Returns a program of the user's nodes without its marks. Unless it `decides`, all go."""
-    builder, new = settle(program.nodes, range(len(program.nodes)) if decides else ())
-    return builder.finish({name: new[number] for name, number in program.results})
+    nodes, new = settle(program.nodes, frozenset(range(len(program.nodes)) if decides else ()))
+    return Program(nodes, ()).with_results({name: new[number] for name, number in program.results})
 
 
 def _edge_of(node: Node) -> Edge:

@@ -14,7 +14,7 @@ from jax_norm._rewrite.translate import Fused
 def label_of_built(graph: Graph, norm: JaxprEqn, fused: Fused) -> Label:
     """Names the norm's neighbours, the nearest first, by the part that each has in the kernel."""
     region, ((name, words),) = fused.region, norm.params["region"].labels
-    reading = read(region, dict(zip(region.operand_names, fused.dtypes, strict=True)))
+    reading = read(region, fused.dtypes)
     assert reading is not None
     place = fused.eqns.index(norm)
     for eqn in (*reversed(fused.eqns[:place]), *fused.eqns[place + 1 :]):

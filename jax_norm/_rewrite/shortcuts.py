@@ -26,7 +26,7 @@ def join(graph: Graph, main: JaxprEqn) -> None:
     if not _is_batch_norm(first):
         return
     operands = dict(zip(first.operand_names, main.invars, strict=True))
-    reading = read(first, {name: dtype(var) for name, var in operands.items()})
+    reading = read(first, tuple(map(dtype, main.invars)))
     name = reading.sources["shortcut"].name if reading and "shortcut" in reading.sources else "x"
     source = None if name == "x" else graph.producer(shortcut := operands.pop(name))
     if source is None or not (second := marker.region_of(source)) or not _is_batch_norm(second):

@@ -1,6 +1,7 @@
 """What a region makes of one equation, which is then one of its *steps*."""
 
 import enum
+import functools
 import math
 import weakref
 from collections.abc import Sequence
@@ -70,18 +71,19 @@ def _ordinary_step(eqn: JaxprEqn) -> Step | None:
     kind = _KINDS.get(eqn.primitive.name)
     if kind is None:
         marked = from_jaxpr.program_of(eqn)
-        program = marked and rounding.settled(marked, decides=False)
-        return (
-            Step(StepKind.ELEMENTWISE, program, marked)
-            if program and has_backward(program)
-            else None
-        )
+        return None if marked is None else _elementwise_step(marked)
     if kind == StepKind.RESHAPE:
         keeps_order = len(eqn.invars) == 1 and (
             eqn.primitive.name != "reshape" or eqn.params["dimensions"] is None
         )
         return Step(kind) if keeps_order and size(eqn.invars[0]) == size(eqn.outvars[0]) else None
     return Step(kind)
+
+
+@functools.lru_cache(maxsize=1024)
+def _elementwise_step(marked: Program) -> Step | None:
+    program = rounding.settled(marked, decides=False)
+    return Step(StepKind.ELEMENTWISE, program, marked) if has_backward(program) else None
 
 
 def _can_grow(region: Region) -> bool:
@@ -195,6 +197,7 @@ def value_of_constant(literal: Any) -> np.ndarray:
     return np.asarray(literal.val).astype(dtype(literal))
 
 
+@functools.lru_cache(maxsize=1024)
 def regroup(view: Shape, source: Shape, target: Shape) -> tuple[Shape, Shape] | None:
     """Returns how an array that broadcasts to `source` follows a reshape of that to `target`.
 

@@ -97,7 +97,7 @@ class _Translation:
                 self.values[var] = value
 
     def finish(self) -> Fused:
-        builder, new = rounding.settle(self.builder.nodes, self.users_nodes)
+        settled, new = rounding.settle(tuple(self.builder.nodes), frozenset(self.users_nodes))
         names: dict[tuple[int, np.dtype], str] = {}  # Equal results are written once.
         results = []
         moments = [
@@ -111,7 +111,7 @@ class _Translation:
             )
         nodes = tuple((name, node) for (node, _), name in names.items())
         computation = Computation.of(
-            Program(tuple(builder.nodes), nodes, self.pairing),
+            Program(settled, nodes, self.pairing),
             {name: written for (_, written), name in names.items()},
             {new[node]: rounded for node, rounded in self.inputs_of_norms.items()},
         )

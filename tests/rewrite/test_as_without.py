@@ -215,3 +215,14 @@ def test_a_class_attribute_is_a_method_only_if_it_was_one(line):
     for name in ("partial", "method", "jitted", "plain"):
         assert_close(getattr(Model(), name)(X), by_hand("rms", X))
     assert [row.path for row in explain(Model().plain, X).rows] == ["kernel"]
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "rms_norm", "instance_norm"])
+def test_jet_of_a_norm_on_the_jax_path(name):
+    norm = functools.partial(getattr(jax_norm, name), implementation="xla")
+    _, (first, second) = jet.jet(norm, (X,), ((X * X, 0 * X),))
+
+    def slope(x):
+        return jax.jvp(norm, (x,), (X * X,))[1]
+
+    assert_close((first, second), jax.device_get(jax.jvp(slope, (X,), (X * X,))), 1e-4)

@@ -5,7 +5,8 @@ residual with the bias of its branch, a shortcut, ReLU and SiLU. They round only
 result, so a cast elsewhere must widen, or be to the result's dtype.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, cast
 
 import jax.numpy as jnp
@@ -65,7 +66,8 @@ class Reading(NamedTuple):
         return [*dict.fromkeys(role.removeprefix("post_") for role in self.sources)]
 
 
-def read(region: Region, dtypes: Mapping[str, np.dtype]) -> Reading | None:
+@functools.lru_cache(maxsize=1024)
+def read(region: Region, dtypes: tuple[np.dtype, ...]) -> Reading | None:
     """Returns the region's reading, or None. `dtypes` are those of its operands."""
     program = region.computation.program
     if program.pairing or len(program.nodes) > _MAX_NODES:
@@ -89,6 +91,10 @@ def _without_modulation(arrays: Arrays) -> Arrays:
     return result
 
 
+def _starting_with(prefix: str, found: Bindings) -> Bindings:
+    return {key.removeprefix(prefix): v for key, v in found.items() if key.startswith(prefix)}
+
+
 def _number(name: str) -> Pattern:
     """Matches a constant, and binds its value."""
 
@@ -102,8 +108,9 @@ def _number(name: str) -> Pattern:
 class _Grammar:
     """The formula's patterns, for a y of one dtype."""
 
-    def __init__(self, region: Region, dtypes: Mapping[str, np.dtype], y_dtype: np.dtype) -> None:
-        self.region, self.dtypes, self.y_dtype = region, dtypes, y_dtype
+    def __init__(self, region: Region, dtypes: Sequence[np.dtype], y_dtype: np.dtype) -> None:
+        self.region, self.y_dtype = region, y_dtype
+        self.dtypes = dict(zip(region.operand_names, dtypes, strict=True))
         self.nodes, self.placements = region.computation.program.nodes, dict(region.operands)
 
     def readings(self) -> Iterator[Reading]:
@@ -139,12 +146,10 @@ class _Grammar:
         if (rounding or FLOAT32) not in FLOATS or (written and written != (rounding or FLOAT32)):
             return
         for found in self._total(rounding)(self.nodes, total, way):
-            sources = {
-                k[5:]: v for k, v in found.items() if isinstance(v, RoleHolder) and k[:5] == "role "
-            }
+            sources = cast(dict[str, RoleHolder], _starting_with("role ", found))
             is_found_bias = "pre_bias" in sources and sources["pre_bias"].name != "pre_bias"
             if "residual" in sources or not is_found_bias:
-                results = {str(v): k[7:] for k, v in found.items() if k.startswith("result ")}
+                results = {str(v): k for k, v in _starting_with("result ", found).items()}
                 yield Reading(self._formula(found, rounding), sources, results)
 
     def _formula(self, found: Bindings, rounding: np.dtype | None) -> Formula:

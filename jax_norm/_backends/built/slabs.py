@@ -6,6 +6,7 @@ They know a channel's statistics as `mean`, which is what it subtracts from x, a
 import dataclasses
 import functools
 from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -33,8 +34,7 @@ from jax_norm._region.channels import by_channel
 from jax_norm._region.formula import SHORTCUT, Formula, computation_of, program_with_all_values
 from jax_norm._region.geometry import Channels, merged_shape
 from jax_norm._region.pool import Pool
-from jax_norm._region.program import POOLS, Builder, Program, Span
-from jax_norm._region.reductions import REDUCTIONS
+from jax_norm._region.program import Builder, Program, Span
 from jax_norm._region.region import Region
 from jax_norm._runtime import extension
 
@@ -51,6 +51,8 @@ _GROUP_ROLES = ("x", "scale", "bias", "pre_bias")
 
 # The kernels count samples in 32 bits, with room for a grid's last step.
 _MAX_SAMPLES = 2**31 - 4096
+
+_Value = TypeVar("_Value")
 
 
 def take(region: Region, reading: Reading) -> Assignment | None:
@@ -134,23 +136,9 @@ class BuiltSlabs(Backend):
         """Runs a task for each norm, since a kernel measures only one."""
         if not self.formula.normalizes_shortcut:
             return run(task, operands, gradients, results)
-        program, theirs = task.program, tuple(name for name in results if "shortcut" in name)
-        nodes, ours = dict(program.results), tuple(name for name in results if name not in theirs)
-        if not task.is_backward:
-            theirs = tuple(name for name in nodes if SHORTCUT in name)
-            moments = ArrayType.of(
-                FLOAT32, task.slabs.channels_shape(operands["x"].shape), operands["x"].shape
-            )
-            task = task.with_types(dict.fromkeys(theirs, moments))
-        values = _run_as_first(task, operands, gradients, theirs, run) if theirs else {}
-        known = {} if task.is_backward else {nodes[name]: name for name in theirs}
-        rest = program.with_results({n: v for n, v in nodes.items() if "shortcut" not in n}, known)
         if task.is_backward:
-            operands = {n: array for n, array in operands.items() if "shortcut" not in n}
-            gradients = {n: array for n, array in gradients.items() if "shortcut" not in n}
-        else:
-            operands = operands | values
-        return values | (run(task.with_program(rest), operands, gradients, ours) if ours else {})
+            return _backward_of_two(task, operands, gradients, results, run)
+        return _forward_of_two(task, operands, results, run)
 
     def handed_to_apply(self, program: Program, results: Iterable[str]) -> dict[str, int]:
         marked = ((name, n) for name, n in program.results if name in (*STATISTICS, *SHARES))
@@ -178,7 +166,40 @@ class BuiltSlabs(Backend):
         return slab_calls.custom_call(self.formula, self.is_group_norm, task, operands, results)
 
 
-def _run_as_first(
+def _is_second(name: str) -> bool:
+    """Returns whether the array is the shortcut, or belongs to the shortcut's norm."""
+    return "shortcut" in name
+
+
+def _forward_of_two(task: Task, operands: Arrays, results: Names, run: RunTask) -> Arrays:
+    """Measures the shortcut. The first norm's kernel then normalizes that too."""
+    nodes, shape = dict(task.program.results), shape_of_x(operands)
+    moments = tuple(filter(_is_second, nodes))
+    each = ArrayType.of(FLOAT32, task.slabs.channels_shape(shape), shape)
+    values = _run_second(task.with_types(dict.fromkeys(moments, each)), operands, {}, moments, run)
+    known = {nodes.pop(name): name for name in moments}
+    first = task.with_program(task.program.with_results(nodes, known))
+    return values | run(first, operands | values, {}, tuple(n for n in results if n in nodes))
+
+
+def _backward_of_two(
+    task: Task, operands: Arrays, gradients: Arrays, results: Names, run: RunTask
+) -> Arrays:
+    """Runs backward for each norm. Each applies ReLU's signs to y's gradient for itself."""
+
+    def of_first(arrays: Mapping[str, _Value]) -> dict[str, _Value]:
+        return {name: value for name, value in arrays.items() if not _is_second(name)}
+
+    values: Arrays = {}
+    if wanted := tuple(filter(_is_second, results)):
+        values |= _run_second(task, operands, gradients, wanted, run)
+    if wanted := tuple(name for name in results if not _is_second(name)):
+        first = task.with_program(task.program.with_results(of_first(dict(task.program.results))))
+        values |= run(first, of_first(operands), of_first(gradients), wanted)
+    return values
+
+
+def _run_second(
     task: Task, operands: Arrays, gradients: Arrays, results: Names, run: RunTask
 ) -> Arrays:
     """Runs the shortcut's norm alone, under the names that a norm's arrays usually have."""
@@ -187,9 +208,9 @@ def _run_as_first(
         return name.replace(SHORTCUT, "").replace("shortcut", "x")
 
     def renamed(arrays: Arrays) -> Arrays:
-        return {usual(n): a for n, a in arrays.items() if "shortcut" in n or n in ("dy", BITS)}
+        return {usual(n): a for n, a in arrays.items() if _is_second(n) or n in ("dy", BITS)}
 
-    program = task.program.only(name for name, _ in task.program.results if "shortcut" in name)
+    program = task.program.only(filter(_is_second, dict(task.program.results)))
     names = [*program.operands, *dict(program.results)]
     types = {usual(name): t for name, t in task.types if name in names}
     program = program.renamed({name: usual(name) for name in names})
@@ -208,29 +229,13 @@ def _derive(
     per_channel = frozenset(role for role, span in spans.items() if span == Span.ROW)
     program = by_channel(program_with_all_values(formula, spans), per_channel, is_pooled, FLOAT32)
     values = dict(program.results)
-    prefixes = [prefix for prefix in ("", SHORTCUT) if f"{prefix}deviation" in values]
     saved: dict[str, int] = {}
     watched: dict[str, int] = {}
-    for prefix in prefixes if "mean" not in spans else ():
-        x, origin = program.nodes[values[f"{prefix}deviation"]].args
-        saved |= {f"{prefix}mean": origin, f"{prefix}var": values[f"{prefix}var"]}
-        measured = {
-            program.nodes[n].op: n
-            for n in program.nodes_with_op(*REDUCTIONS)
-            if program.nodes[n].args[0] == x
-        }
-        watched |= {
-            prefix + name: measured[op]
-            for name, op in zip(SHARES, ("mean", "variance"), strict=True)
-        }
-        pooled = (
-            [values[f"{prefix}mean"]] if program.nodes[values[f"{prefix}mean"]].op in POOLS else []
-        )
-        for name, number in zip(
-            ("channel_mean", "pooled_mean"), [measured["mean"], *pooled], strict=False
-        ):
-            if number not in saved.values():
-                saved[prefix + name] = number
+    for prefix in ("", SHORTCUT):
+        if f"{prefix}deviation" in values and "mean" not in spans:
+            statistics, moments = _statistics_of(program, prefix)
+            saved |= {prefix + name: number for name, number in statistics.items()}
+            watched |= {prefix + name: n for name, n in zip(SHARES, moments, strict=True)}
 
     pairs: Saved = tuple(saved.items())
     forward = program.with_results({"y": values["y"]} | saved)
@@ -239,6 +244,21 @@ def _derive(
     if "shortcut" in spans and formula.activation == "relu" and (found := predicates(gradients)):
         return keep_bits(forward, gradients, pairs, found[0])
     return forward, gradients
+
+
+def _statistics_of(program: Program, prefix: str) -> tuple[dict[str, int], tuple[int, int]]:
+    """Returns the nodes that forward keeps of one norm, and those of a channel's two moments."""
+    values = dict(program.results)
+    x, origin = program.nodes[values[f"{prefix}deviation"]].args
+    mean, variance = (
+        next(n for n in program.nodes_with_op(op) if program.nodes[n].args == (x,))
+        for op in ("mean", "variance")
+    )
+    kept = {"mean": origin, "var": values[f"{prefix}var"]}
+    if mean != origin:  # A pool's mean differs from the channel's, and a `pre_bias` shifts it.
+        others = {"channel_mean": mean, "pooled_mean": values[f"{prefix}mean"]}
+        kept |= {name: number for name, number in others.items() if number != origin}
+    return kept, (mean, variance)
 
 
 def _with_shares(gradients: Program, names: Iterable[str]) -> Program:
