@@ -7,6 +7,7 @@ import jax
 import jax.extend.core
 from jax.custom_derivatives import SymbolicZero
 
+from jax_norm._primitive import upcoming
 from jax_norm._region.arrays import Arrays, Names
 
 
@@ -48,7 +49,8 @@ def with_gradient(
         outputs, pull_back = jax.vjp(
             lambda moved: reversible(moved, fixed), {name: inputs[name] for name in moving}
         )
-        (slopes,) = jax.linear_transpose(pull_back, outputs)((moving,))
+        with upcoming.ignoring():  # This backward call still takes every output's gradient.
+            (slopes,) = jax.linear_transpose(pull_back, outputs)((moving,))
         return outputs, slopes
 
     differentiable = jax.custom_jvp(primal)

@@ -8,19 +8,32 @@ to be wrong or missing costs only time.
 
 import collections
 import contextlib
-from collections.abc import Callable, Hashable
+import contextvars
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 _CAPACITY = 256
 
 _notes: collections.OrderedDict[tuple[Any, ...], None] = collections.OrderedDict()
+_is_ignoring = contextvars.ContextVar("is_ignoring", default=False)
 
 
 def note(start: Callable[..., None], *args: Hashable) -> None:
     """Notes a call of `start(context, *args)`, for the context of the next lowering for CUDA."""
-    _notes[start, *args] = None
+    if not _is_ignoring.get():
+        _notes[start, *args] = None
     if len(_notes) > _CAPACITY:
         _pop()
+
+
+@contextlib.contextmanager
+def ignoring() -> Iterator[None]:
+    """Takes no notes meanwhile. It is for dead code removal that no lowering follows."""
+    token = _is_ignoring.set(True)
+    try:
+        yield
+    finally:
+        _is_ignoring.reset(token)
 
 
 def start_all(context: Any) -> None:

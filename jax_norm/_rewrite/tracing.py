@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr
 from jax.interpreters import partial_eval as pe
 
-from jax_norm._primitive import marker
+from jax_norm._primitive import marker, upcoming
 from jax_norm._rewrite import opaque
 
 # Given the arrays and the other leaves, each in order, it returns a tree.
@@ -51,7 +51,8 @@ def trace(function: Callable[..., Any], framework: str | None, *args: Any) -> Tr
 
     with marker.marking(framework):
         closed = jax.make_jaxpr(arrays_of)(*args)
-    jaxpr, _ = pe.dce_jaxpr(closed.jaxpr, True, instantiate=True)
+        with upcoming.ignoring():  # The rewriter may still change these markers.
+            jaxpr, _ = pe.dce_jaxpr(closed.jaxpr, True, instantiate=True)
     return Trace(jaxpr, closed.consts, rebuild)
 
 
