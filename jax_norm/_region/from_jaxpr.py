@@ -216,10 +216,8 @@ def _apply_custom(builder: Builder, eqn: JaxprEqn, args: list[int], depth: int) 
 
 
 def _apply_from_table(builder: Builder, eqn: JaxprEqn, args: list[int]) -> int:
-    name, dtype = (
-        _TABLE_NAMES.get(eqn.primitive.name, eqn.primitive.name),
-        _dtype_of_arithmetic(eqn),
-    )
+    name = _TABLE_NAMES.get(eqn.primitive.name, eqn.primitive.name)
+    dtype = _dtype_of_arithmetic(eqn)
     if name not in TABLE or (name == "select_n" and len(args) != 3):
         raise Unsupported
     is_bool, coarse = dtype == np.bool_, dtype == jnp.bfloat16

@@ -220,10 +220,8 @@ class _Growth:
     def _kind_downstream(self, eqn: JaxprEqn, values: set[Any]) -> StepKind | None:
         inner = [var for var in variables(eqn) if var in values]
         kind = self._kind_if_it_fits(eqn) if inner else None
-        if kind in (
-            StepKind.ELEMENTWISE,
-            StepKind.NORM,
-        ):  # The region's values are never broadcast.
+        if kind in (StepKind.ELEMENTWISE, StepKind.NORM):
+            # The region's values are never broadcast.
             return kind if all(shape(var) == shape(eqn.outvars[0]) for var in inner) else None
         return kind if len(inner) == len(eqn.invars) else None
 
