@@ -87,6 +87,8 @@ class Trainer:
     def train(self, steps: int) -> float:
         for _ in range(steps):
             self.variables, loss = self.step(self.variables, *self.batch)
+        if not math.isfinite(loss):
+            raise SystemExit(f"The loss is {loss}. Such a step runs faster than a real one.")
         return float(loss)
 
     def time(self, steps: int = 20) -> None:

@@ -1,7 +1,6 @@
 """Blocks of published architectures, written the way their users write them, at real widths.
 
-Each takes `norms`, which says how its norms are spelled. Transformers are a few layers deep: the
-share of time in norms does not depend on depth.
+Transformers are a few layers deep: the share of time in norms does not depend on depth.
 """
 
 import dataclasses
@@ -47,36 +46,30 @@ class HandLayerNorm(nn.Module):
 
 @dataclasses.dataclass(frozen=True)
 class Norms:
-    """`style` is "as written", "stock" (Flax's layers in place of hand-written ones) or "none"."""
+    """Adds each kind of norm to the module that is being built."""
 
-    style: str = "as written"
     train: bool = True
 
-    def _apply(self, x: Array, stock: Callable[..., Any], by_hand: Any = None) -> Array:
-        if self.style == "none":
-            return x
-        return (by_hand if by_hand and self.style == "as written" else stock)()(x)
-
     def batch(self, x: Array) -> Array:
-        return self._apply(x, partial(nn.BatchNorm, not self.train, dtype=x.dtype))
+        return nn.BatchNorm(not self.train, dtype=x.dtype)(x)
 
     def group(self, x: Array) -> Array:
-        return self._apply(x, partial(nn.GroupNorm, 32, dtype=x.dtype))
+        return nn.GroupNorm(32, dtype=x.dtype)(x)
 
     def instance(self, x: Array) -> Array:
-        return self._apply(x, partial(nn.InstanceNorm, dtype=x.dtype))
+        return nn.InstanceNorm(dtype=x.dtype)(x)
 
     def layer(self, x: Array, **options: Any) -> Array:
-        return self._apply(x, partial(nn.LayerNorm, dtype=x.dtype, **options))
+        return nn.LayerNorm(dtype=x.dtype, **options)(x)
 
     def rms(self, x: Array) -> Array:
-        return self._apply(x, partial(nn.RMSNorm, dtype=x.dtype))
+        return nn.RMSNorm(dtype=x.dtype)(x)
 
     def hand_layer(self, x: Array) -> Array:
-        return self._apply(x, partial(nn.LayerNorm, dtype=x.dtype), HandLayerNorm)
+        return HandLayerNorm()(x)
 
     def hand_rms(self, x: Array, offset: float = 0.0) -> Array:
-        return self._apply(x, partial(nn.RMSNorm, dtype=x.dtype), partial(HandRMSNorm, offset))
+        return HandRMSNorm(offset)(x)
 
 
 class Model(nn.Module):
