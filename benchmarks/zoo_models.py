@@ -4,7 +4,6 @@ Transformers are a few layers deep: the share of time in norms does not depend o
 """
 
 import dataclasses
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 

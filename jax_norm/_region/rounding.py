@@ -85,12 +85,18 @@ def _deciding_arguments(nodes: Sequence[Node], node: Node) -> list[int]:
     That has float32's range, so it changes no sign.
     """
     args = [nodes[arg] for arg in node.args]
+    if node.op == "log1p" and _is_exponential(nodes, args[0]):  # It is far from the edge at -1.
+        return []
     has_zero = any(arg.op == "constant" and value_of(arg) == 0 for arg in args)
     is_of_signs = node.op in _OF_SIGNS or (node.op in _COMPARISONS and has_zero)
     return [
         arg.args[0] if is_of_signs and (arg.op, arg.param) == ("may_round", "bfloat16") else number
         for number, arg in zip(node.args, args, strict=True)
     ]
+
+
+def _is_exponential(nodes: Sequence[Node], node: Node) -> bool:
+    return (nodes[node.args[0]] if node.op == "may_round" else node).op == "exp"
 
 
 def marked(builder: Builder, number: int, dtype: str) -> int:

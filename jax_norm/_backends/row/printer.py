@@ -95,6 +95,7 @@ def source_of(spec: RowSpec) -> Source:
         # The planner's weights for the built kernels, forward and backward, suit these too.
         "best_block_threads": 256 if sums else 96,
         "start_rows": spec.start_rows,
+        "instructions": spec.instructions,
         "reductions": np.array(() if spec.in_pieces else kinds, np.int64),
         "in_pieces": spec.in_pieces,
         "ragged": spec.ragged,

@@ -9,7 +9,7 @@ import enum
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
-from jax_norm._region.elementwise import TABLE
+from jax_norm._region.instructions import instructions_for
 from jax_norm._region.program import Node, Program, Span, needed_for
 from jax_norm._region.reductions import REDUCTIONS
 
@@ -92,9 +92,8 @@ def _choose_kept(
 ) -> set[int]:
     """Picks, greedily, the values that save later phases the most instructions."""
 
-    def cost(kept: Iterable[int]) -> float:
-        known = once.union(kept)
-        return sum(_instructions(nodes[n]) for n in needed_for(nodes, goals, known) - known)
+    def cost(kept: Iterable[int]) -> int:
+        return instructions_for(nodes, goals, once.union(kept))
 
     kept: set[int] = set()
     candidates = sorted(n for n in available if nodes[n].span == Span.ELEMENT)
@@ -104,13 +103,3 @@ def _choose_kept(
             break
         kept.add(best)
     return kept & needed_for(nodes, goals, once | kept)
-
-
-def _instructions(node: Node) -> float:
-    """Returns a rough count for each element."""
-    if node.span <= Span.ROW or node.op in ("widen", "first", "second", "join", "stop_gradient"):
-        return 0
-    if node.op == "is_kept":
-        return 16
-    is_function = node.op in TABLE and "(" in TABLE[node.op].code
-    return 4 if is_function and node.op not in ("abs", "max", "min") else 1

@@ -13,10 +13,12 @@ from jax_norm._backends.codegen.buffers import (
     Buffer,
     Role,
 )
+from jax_norm._backends.codegen.simplify import simplified
 from jax_norm._backends.packing import columns_with_phase
 from jax_norm._backends.task import RowSkeleton, Shaped, Task
 from jax_norm._region.from_jaxpr import FLOATS
-from jax_norm._region.program import Span, without_rules
+from jax_norm._region.instructions import instructions_for
+from jax_norm._region.program import Span
 
 # These mirror src/device/row/plan.h.
 ELEMENTS = 16
@@ -33,6 +35,8 @@ ONE_BLOCK_WIDTH = _ONE_BLOCK_THREADS * ELEMENTS
 
 # A column sum takes 16 of a thread's 128 registers, so any further ones go to shared memory.
 _SUMS_IN_REGISTERS = 2
+
+_SKELETON_INSTRUCTIONS = 10  # For each element: the copies, the reductions and the loop.
 
 _SHORT = 24  # The nodes of a norm with a few cheap steps around it.
 
@@ -121,6 +125,12 @@ class RowSpec(BaseSpec):
             return _MOST_START_ROWS
         return 4 if self.in_pieces else 1  # A piece writes next to nothing, so its rows are short.
 
+    @property
+    def instructions(self) -> int:
+        """A rough count for each element, which tells the planner whether they limit the kernel."""
+        results = (number for _, number in self.program.results)
+        return _SKELETON_INSTRUCTIONS + instructions_for(self.program.nodes, results)
+
     def fits(self, threads: int = _FEWEST_THREADS) -> bool:
         """Returns whether a block of that many threads, on one row, fits every chip."""
         tables, sums = (len(self.with_role(role)) for role in (Role.TABLE, Role.SUM))
@@ -166,7 +176,7 @@ def spec_of(task: Task, operands: Mapping[str, Shaped], results: Mapping[str, Sh
     has_floats = any(b.role in (Role.INPUT, Role.OUTPUT) and b.dtype.itemsize == 4 for b in buffers)
     vector_size = 8 if run % 8 == 0 and not has_floats else 4
     pairs_all = pairing is not None and pairing.columns == width
-    spec = RowSpec(without_rules(program), buffers, vector_size, width % 4 != 0, pairs_all)
+    spec = RowSpec(simplified(program), buffers, vector_size, width % 4 != 0, pairs_all)
     if task.skeleton.in_pieces:
         return dataclasses.replace(spec, in_pieces=True, lanes=32, segments=1)
 

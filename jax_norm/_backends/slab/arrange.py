@@ -21,7 +21,7 @@ MAX_INDEX = 2**30  # The kernel divides in 31 bits to find a broadcast operand's
 
 def arrange(task: Task, operands: Arrays, results: Names, launch: Launch) -> Arrays | None:
     first, x = next(iter(operands.items()))
-    program, outer_axes = task.program_for(operands).only(results), task.slabs.outer_axes
+    program = task.program_for(operands).only(results)
     types = {name: task.type_of(name) for name in results}
     channels = task.slabs.channels_shape(x.shape)
 
@@ -33,7 +33,9 @@ def arrange(task: Task, operands: Arrays, results: Names, launch: Launch) -> Arr
     written = {name: as_written(name, wanted) for name, wanted in types.items()}
     shapes = {n: jax.ShapeDtypeStruct(t.shape(x.shape), t.dtype) for n, t in written.items()}
     arrays = {first: x} | {name: operands[name] for name in program.operands}
-    spec, copies = spec_of(program, arrays, shapes, outer_axes)
+    given = {n: t for n, t in task.types if n in arrays and (t.packing or all(t.varies))}
+    arranged = dataclasses.replace(task, program=program, types=tuple((given | written).items()))
+    spec, copies = spec_of(arranged, arrays, shapes)
     for buffer in spec.with_role(Role.WORD, Role.POSITION, Role.REPEATED).values():
         array = arrays[buffer.name]
         # A vector's elements must be equal in the array, or adjacent and aligned.
@@ -46,9 +48,6 @@ def arrange(task: Task, operands: Arrays, results: Names, launch: Launch) -> Arr
             arrays[buffer.name] = jnp.broadcast_to(array, x.shape)
         else:
             arrays[buffer.name] = in_two_runs(array, x.shape, x.ndim)
-    if not spec_of(program, arrays, shapes, outer_axes)[0].fits():
+    if not spec_of(arranged, arrays, shapes)[0].fits():
         return None
-
-    packed = {name: task.type_of(name) for name in arrays if task.packing_of(name)}
-    arranged = dataclasses.replace(task, program=program, types=tuple((packed | written).items()))
     return sum_all_to(launch(arranged, arrays, results), types, x.shape)

@@ -99,7 +99,7 @@ class GeneratedSlabs(Backend):
         target: extension.Target,
     ) -> CustomCall:
         slabs = task.slabs
-        spec, copies = spec_of(task.program, operands, results, slabs.outer_axes)
+        spec, copies = spec_of(task, operands, results)
         compiled = attributes.start(source_of(spec), target)
         sizes = {"outer_axes": slabs.outer_axes, "group": slabs.group, "copies": copies}
         pairs = max(math.ceil(len(task.program.nodes_with_op("row_sum")) / 2), 1)

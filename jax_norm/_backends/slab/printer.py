@@ -5,10 +5,11 @@ and the passes find it in a table that the owners have filled.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from jax_norm._backends.codegen.buffers import Role
 from jax_norm._backends.codegen.expressions import Source, expression, literal, type_of, unrounded
+from jax_norm._backends.slab.carry import choose_carried
 from jax_norm._backends.slab.spec import STREAMED, SlabSpec
 from jax_norm._region.program import POOLS, Span
 
@@ -26,15 +27,16 @@ namespace jax_norm::region {{
 
 struct Op : SlabBase<slab::Variant<{variant}>, {base}> {{
 using SlabBase::SlabBase;
+static constexpr int kValuesKept = {values_kept};
 {members}
 
 __device__ static bool has_late(Fusion) {{ return {has_late}; }}
 
-__device__ void fetch(Fusion, SharedAddress tile, Place at, CachePolicy policy) const {{
+__device__ void fetch(Fusion fusion, SharedAddress tile, Place at, CachePolicy policy) const {{
 {fetch}
 }}
 
-__device__ void fetch_late(Fusion, SharedAddress tile, Place at, CachePolicy policy) const {{
+__device__ void fetch_late(Fusion fusion, SharedAddress tile, Place at, CachePolicy policy) const {{
 {fetch_late}
 }}
 
@@ -52,7 +54,7 @@ __device__ void begin(const Channels& channels) {{
 {begin}
 }}
 
-__device__ void accumulate(Fusion, SharedAddress tile, Place at, int tiles_before) {{
+__device__ void accumulate(Fusion, SharedAddress tile, Place at, int tiles_before, bool carries) {{
 {accumulate}
 }}
 
@@ -68,7 +70,7 @@ __device__ void prepare(const Channels& channels) {{
 }}
 
 __device__ void apply(Fusion, SharedAddress tile, SharedAddress late_tile, Place at,
-                      unsigned) const {{
+                      unsigned, bool carried) const {{
 {apply}
 }}
 }};
@@ -93,7 +95,7 @@ def source_of(spec: SlabSpec) -> Source:
         "accumulate": op.first_pass() if spec.pairs else [],
         "set_totals": [] if spec.applies else derive,
         "prepare": prepare if spec.applies else [],
-        "apply": op.loop(spec.passes[1]) if spec.applies else [],
+        "apply": op.second_pass() if spec.applies else [],
         "members": op.members,
     }
     variant = element, element, spec.vector_size, spec.planar or spec.vector_size == 1, spec.ragged
@@ -102,6 +104,7 @@ def source_of(spec: SlabSpec) -> Source:
     code = _TEMPLATE.format(
         variant=", ".join(map(literal, variant)),
         base=", ".join(map(str, base)),
+        values_kept=len(first),
         has_late=literal(bool(spec.slots(late=True)[0])),
         **{name: "\n".join(lines) for name, lines in parts.items()},
     )
@@ -124,6 +127,7 @@ class _Op:
         self.spec, self.nodes = spec, spec.program.nodes
         self.owned = [number for number, node in enumerate(self.nodes) if node.span <= Span.ROW]
         self.members = [f"{self._kind(number)} v{number} = 0;" for number in self.owned]
+        self.carried = choose_carried(spec)
         self.shared: dict[int, str] = {}  # How a pass reads each value that an owner has shared.
 
     # What a channel's owner does.
@@ -131,7 +135,8 @@ class _Op:
     def load(self) -> Iterator[str]:
         for number, buffer in self.spec.with_role(Role.WORD).items():
             operand = self.spec.program.operands[buffer.name]
-            yield f"v{operand} = read_word<{type_of(buffer.dtype)}>({number}, index);"
+            how = f"{type_of(buffer.dtype)}, {literal(buffer.every_row)}, {buffer.runs}"
+            yield f"v{operand} = read_word<{how}>({number}, index);"
 
     def derive(self, waiting: bool) -> Iterator[str]:
         """Computes and writes the values that wait for the first pass, or else the others."""
@@ -188,7 +193,7 @@ class _Op:
 
     def fetch(self, late: bool) -> Iterator[str]:
         for number, slot in self.spec.slots(late)[0].items():
-            yield f"fetch_{self._method(number)}({number}, {slot}, tile, at, policy);"
+            yield f"fetch_{self._method(number)}(fusion, {number}, {slot}, tile, at, policy);"
 
     def prefetch(self) -> Iterator[str]:
         for number, buffer in self.spec.with_role(Role.INPUT).items():
@@ -196,29 +201,51 @@ class _Op:
                 yield f"prefetch_elements<{type_of(buffer.dtype)}>({number}, offset);"
 
     def first_pass(self) -> Iterator[str]:
-        spec, numbers = self.spec, self.spec.passes[0]
+        spec, before, after = self.spec, [], []
         if spec.sums:
             terms = enumerate(self._name(self.nodes[number].args[0]) for number in spec.sums)
             step = [f"add_to_sum({index}, at, i, {term});" for index, term in terms]
-            yield from self.loop(numbers, step, writes=not spec.applies)
-            return
-        value, *mask = map(self._name, self.nodes[spec.reductions[0]].args[:2])
-        yield "Values values; bool selected[V];"
-        step = [f"values[i] = {value};", f"selected[i] = {' && '.join(['at.has(i)', *mask])};"]
-        yield from self.loop(numbers, step, writes=not spec.applies)
-        yield "add_to_moments(values, selected, tiles_before);"
+        else:
+            value, *mask = map(self._name, self.nodes[spec.reductions[0]].args[:2])
+            step = [f"values[i] = {value};", f"selected[i] = {' && '.join(['at.has(i)', *mask])};"]
+            before.append("Values values; bool selected[V];")
+            after.append("add_to_moments(values, selected, tiles_before);")
+        if self.carried:
+            _, node, number, _ = self.carried
+            dtype, slot = spec.buffers[number].dtype, spec.slots(late=False)[0][number]
+            before.append("Values to_carry;")
+            step.append(f"to_carry[i] = v{unrounded(self.nodes, node, dtype)};")
+            after.append(f"if (carries) carry<{type_of(dtype)}>({slot}, tile, to_carry);")
+        yield from [*before, *self._loop(spec.passes[0], step, writes=not spec.applies), *after]
 
-    def loop(
-        self, numbers: list[int], step: list[str] | None = None, writes: bool = True
+    def second_pass(self) -> Iterator[str]:
+        if self.carried:
+            short = self._loop(self.carried.second_pass, reads_carried=True)
+            yield from ["if (carried) {", *short, "return; }"]
+        yield from self._loop(self.spec.passes[1])
+
+    def _loop(
+        self,
+        numbers: list[int],
+        step: Sequence[str] = (),
+        writes: bool = True,
+        reads_carried: bool = False,
     ) -> Iterator[str]:
         """Computes those nodes for each element of a vector, followed by the lines of `step`."""
+        reads = {
+            n: self.spec.number_of(self.nodes[n].param)
+            for n in numbers
+            if self.nodes[n].op == "operand"
+        }
+        if self.carried and reads_carried:
+            reads[self.carried.node] = self.carried.buffer
         before, inside, after = [], [], []
         for number in numbers:
             node = self.nodes[number]
             if node.span <= Span.ROW:
                 continue
-            if node.op == "operand":
-                read, value = self._read(number)
+            if number in reads:
+                read, value = self._read(reads[number], f"in{number}")
                 before.append(read)
             else:
                 value = expression(node, [*map(self._name, node.args)])
@@ -235,13 +262,12 @@ class _Op:
                 inside.append(f"{out}[i] = {self._name(result)};")
             after.append(f"write_{self._method(number)}({number}, at, {out});")
         yield from [*before, "#pragma unroll", "for (int i = 0; i < V; ++i) {"]
-        yield from [*inside, *(step or []), "}", *after]
+        yield from [*inside, *step, "}", *after]
 
-    def _read(self, operand: int) -> tuple[str, str]:
-        """Returns the line that reads an operand's vector, and the expression for its element i."""
-        number = self.spec.number_of(self.nodes[operand].param)
+    def _read(self, number: int, name: str) -> tuple[str, str]:
+        """Returns the line that reads a buffer's vector, and the expression for its element i."""
         assert self.spec.buffers[number].role in STREAMED
-        is_late, name = self.spec.is_late(number), f"in{operand}"
+        is_late = self.spec.is_late(number)
         place = f"{self.spec.slots(is_late)[0][number]}, {'late_tile' if is_late else 'tile'}, at"
         call = f"read_{self._method(number)}({number}, {place}"
         if self.spec.buffers[number].role == Role.BITS:

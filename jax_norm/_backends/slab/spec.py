@@ -19,11 +19,12 @@ from jax_norm._backends.codegen.buffers import (
     Buffer,
     Role,
 )
+from jax_norm._backends.codegen.simplify import simplified
 from jax_norm._backends.packing import vector_axis
-from jax_norm._backends.task import Shaped
+from jax_norm._backends.task import Shaped, Task
 from jax_norm._region.arrays import Shape
 from jax_norm._region.bits import BITS
-from jax_norm._region.program import POOLS, Program, Span, needed_for, without_rules
+from jax_norm._region.program import POOLS, Span, needed_for
 from jax_norm._region.reductions import REDUCTIONS
 from jax_norm._runtime import extension
 
@@ -43,11 +44,13 @@ class SlabSpec(BaseSpec):
     Attributes:
       planar: Whether x has an inner axis, along which its vectors then lie.
       ragged: Whether a plane may start inside a vector.
+      gradients: The operands that are given gradients of x's size.
     """
 
     vector_size: int
     planar: bool
     ragged: bool
+    gradients: frozenset[str]
 
     @functools.cached_property
     def reductions(self) -> list[int]:
@@ -136,10 +139,10 @@ class SlabSpec(BaseSpec):
 
 
 def spec_of(
-    program: Program, operands: Mapping[str, Shaped], results: Mapping[str, Shaped], outer_axes: int
+    task: Task, operands: Mapping[str, Shaped], results: Mapping[str, Shaped]
 ) -> tuple[SlabSpec, int]:
     """Returns the spec for arrays of these types, and the number of copies of each channel."""
-    shape, program = next(iter(operands.values())).shape, without_rules(program)
+    shape, program = next(iter(operands.values())).shape, simplified(task.program)
     spans = {name: program.nodes[number].span for name, number in program.operands.items()}
 
     def operand_role(name: str, array: Shaped) -> Role:
@@ -155,20 +158,24 @@ def spec_of(
         )
         return Role.BITS_OUTPUT if name == BITS else Role.WORD_OUTPUT if is_word else Role.OUTPUT
 
-    def runs(role: Role, array: Shaped) -> int:
-        is_indexed = role in (Role.REPEATED, Role.POSITION)
-        return len(varying_runs(array.shape, shape, len(shape))) if is_indexed else 0
+    def buffer(name: str, role: Role, array: Shaped) -> Buffer:
+        whole = task.slabs.channels_shape(shape) if role == Role.WORD else shape
+        is_whole = role == Role.WORD and array.shape == whole
+        is_indexed = role in (Role.WORD, Role.REPEATED, Role.POSITION) and not is_whole
+        runs = len(varying_runs(array.shape, whole, len(shape))) if is_indexed else 0
+        return Buffer(name, role, array.dtype, is_whole, runs)
 
     buffers = tuple(
-        Buffer(name, role(name, array), array.dtype, runs=runs(role(name, array), array))
+        buffer(name, role(name, array), array)
         for arrays, role in ((operands, operand_role), (results, result_role))
         for name, array in arrays.items()
     )
-    spec, copies = SlabSpec(program, buffers, 8, shape[-1] > 1, False), 1
+    gradients = frozenset(n for n, t in task.types if n in operands and not t.packing)
+    spec, copies = SlabSpec(program, buffers, 8, shape[-1] > 1, False, gradients), 1
     if (bits := {**operands, **results}.get(BITS)) is not None:
         size = math.prod(shape) // math.prod(bits.shape)
     else:
-        size, copies = _choose_vectors(spec, shape, outer_axes)
+        size, copies = _choose_vectors(spec, shape, task.slabs.outer_axes)
     return dataclasses.replace(
         spec, vector_size=size, ragged=spec.planar and shape[-1] % size != 0
     ), copies

@@ -89,7 +89,7 @@ class Forward : public Variant {
   template <class Channels>
   __device__ void begin(const Channels&) {}
 
-  __device__ void accumulate(Fusion, SharedAddress tile, VectorPlace at, int tiles_before) {
+  __device__ void accumulate(Fusion, SharedAddress tile, VectorPlace at, int tiles_before, bool) {
     float x[V];
     x_.read(tile, at.offset, x);
     if constexpr (kCountsValues) {
@@ -135,7 +135,7 @@ class Forward : public Variant {
   }
 
   __device__ void apply(Fusion fusion, SharedAddress tile, SharedAddress late_tile, VectorPlace at,
-                        unsigned busy_lanes) const {
+                        unsigned busy_lanes, bool) const {
     float z[V];
     x_.read(tile, at.offset, z);
     affine_.normalize(fusion.split_gains, z);

@@ -26,10 +26,16 @@ __device__ inline SharedAddress computed_once(SharedAddress address) {
   return address;
 }
 
+// What follows from the result is computed again at each call. The compiler would otherwise compute
+// it once, and keep it in registers through the loops in between.
+template <class Word>
+__device__ Word computed_here(Word value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 __device__ inline SharedAddress address_of(const void* shared) {
-  SharedAddress address = __cvta_generic_to_shared(shared);
-  asm volatile("" : "+r"(address));
-  return address;
+  return computed_here<SharedAddress>(__cvta_generic_to_shared(shared));
 }
 
 // Copies through L1. It reads only the first `bytes`, which may be 0, and fills the rest with

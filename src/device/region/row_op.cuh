@@ -96,7 +96,7 @@ class RowBase {
 
   template <class T>
   __device__ void write_elements(const Row& row, int buffer, const Values& values) const {
-    row.fragment.write(data<T>(buffer) + row.offset, row.valid(), values);
+    if (row.exists) row.fragment.write(data<T>(buffer) + row.offset, row.fragment.valid, values);
   }
 
   // Arrays with one float for each row, or for several rows. A segment's first thread copies them

@@ -32,24 +32,26 @@ class SlabBase : public Variant {
   __device__ SlabBase(const Args& args, const slab::Plan& plan, const slab::Walk& walk)
       : args_(args), plan_(plan), is_first_block_(walk.block_in_slab == 0) {}
 
-  // The source is already special to one region, so there is nothing to choose at run time.
-  struct Fusion {};
-  __device__ static Fusion fusion() { return {}; }
+  // The source is already special to one region, so only the addresses are left to run time.
+  struct Fusion {
+    bool aligned;  // Every input starts on a whole vector.
+  };
+  __device__ Fusion fusion() const { return {args_.aligned}; }
   __device__ static bool needs_busy_lanes(Fusion) { return false; }
 
   template <class Loop>
-  __device__ static void specialize_start(Loop loop) {
-    loop(Fusion{});
+  __device__ void specialize_start(Loop loop) const {
+    loop(fusion());
   }
 
   template <class Loop>
-  __device__ static void specialize_first(Loop loop) {
-    loop(Fusion{});
+  __device__ void specialize_first(Loop loop) const {
+    loop(fusion());
   }
 
   template <class Loop>
-  __device__ static void specialize_second(Loop loop) {
-    loop(Fusion{});
+  __device__ void specialize_second(Loop loop) const {
+    loop(fusion());
   }
 
   __device__ void store_totals(int64_t index) const {
@@ -62,15 +64,21 @@ class SlabBase : public Variant {
   // Arrays of x's size.
 
   template <class T>
-  __device__ void fetch_elements(int buffer, int slot, SharedAddress tile, Place at,
+  __device__ void fetch_elements(Fusion fusion, int buffer, int slot, SharedAddress tile, Place at,
                                  CachePolicy policy) const {
-    fetch_from<T, V>(buffer, slot, tile, at.offset, at.end, policy);
+    input<T, V>(buffer, slot).fetch(tile, at.offset, policy, at.end, fusion.aligned);
   }
 
   template <class T>
   __device__ void read_elements(int buffer, int slot, SharedAddress tile, Place at,
                                 Values& values) const {
     input<T, V>(buffer, slot).read(tile, at.offset, values);
+  }
+
+  // Leaves values for the second pass, in the place of an input.
+  template <class T>
+  __device__ void carry(int slot, SharedAddress tile, const Values& values) const {
+    input<T, V>(0, slot).overwrite(tile, values);
   }
 
   template <class T>
@@ -87,10 +95,10 @@ class SlabBase : public Variant {
   // N = 1 if it is the same along the vector.
 
   template <class T, int N, int kRuns>
-  __device__ void fetch_position(int buffer, int slot, SharedAddress tile, Place at,
+  __device__ void fetch_position(Fusion fusion, int buffer, int slot, SharedAddress tile, Place at,
                                  CachePolicy) const {
-    fetch_from<T, N>(buffer, slot, tile, position<kRuns>(buffer, at), at.end > 0 ? N : 0,
-                     later_use());
+    input<T, N>(buffer, slot)
+        .fetch(tile, position<kRuns>(buffer, at), later_use(), at.end > 0 ? N : 0, fusion.aligned);
   }
 
   template <class T, int N, int kRuns>
@@ -104,7 +112,7 @@ class SlabBase : public Variant {
 
   // Booleans that forward keeps for backward, with a byte for each vector.
 
-  __device__ void fetch_bits(int buffer, int slot, SharedAddress tile, Place at,
+  __device__ void fetch_bits(Fusion, int buffer, int slot, SharedAddress tile, Place at,
                              CachePolicy policy) const {
     input<uint8_t, 1>(buffer, slot).fetch(tile, byte_of(at), policy);
   }
@@ -119,9 +127,10 @@ class SlabBase : public Variant {
 
   // Arrays with one value for each channel, which the channel's owner reads and writes.
 
-  template <class T>
+  template <class T, bool kEveryChannel, int kRuns>
   __device__ float read_word(int buffer, int64_t index) const {
-    return static_cast<float>(data<T>(buffer)[args_.buffers[buffer].rows.of(index)]);
+    if (!kEveryChannel) index = args_.buffers[buffer].rows.template of<kRuns>(index);
+    return static_cast<float>(data<T>(buffer)[index]);
   }
 
   template <class T, class Channels>
@@ -197,12 +206,6 @@ class SlabBase : public Variant {
   template <class T, int N>
   __device__ slab::TileInput<T, N> input(int buffer, int slot) const {
     return {data<T>(buffer), slot};
-  }
-
-  template <class T, int N>
-  __device__ void fetch_from(int buffer, int slot, SharedAddress tile, int64_t offset, int elements,
-                             CachePolicy policy) const {
-    input<T, N>(buffer, slot).fetch(tile, offset, policy, elements, args_.aligned);
   }
 
   template <int kRuns>

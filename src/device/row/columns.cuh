@@ -97,12 +97,8 @@ class Tables {
     return (K.ragged || K.checks_alignment) && !plan_.vector_columns;
   }
 
-  // The address is recomputed at each use. The compiler would otherwise keep every table's address
-  // in a register, and spill.
   __device__ SharedAddress table(const Array& parameter) const {
-    SharedAddress first = first_;
-    asm volatile("" : "+r"(first));
-    return first + parameter.slot * plan_.table_bytes;
+    return computed_here(first_) + parameter.slot * plan_.table_bytes;
   }
 
   const Plan& plan_;

@@ -110,9 +110,9 @@ struct Row {
   }
 
   __device__ void write(const Array& array, const Values& values) const {
-    if (!array.data) return;
+    if (!array.data || !exists) return;
     with_type<kMayBeFloat>(array.dtype, [&]<class T>(T) {
-      fragment.write(static_cast<T*>(array.data) + offset, valid(), values);
+      fragment.write(static_cast<T*>(array.data) + offset, fragment.valid, values);
     });
   }
 };

@@ -98,6 +98,21 @@ struct ForwardArgs : Common {
     bare.y[0].dtype = dtype;
     return bare;
   }
+
+  bool is_affine_layer_norm() const {
+    return centered && parameters[kScale].data && parameters[kBias].data && y[0].data;
+  }
+
+#ifdef __CUDACC__
+  __device__ void assume_affine_layer_norm() {
+    centered = true;
+    __builtin_assume(branches[0].data != nullptr);
+    __builtin_assume(y[0].data != nullptr);
+    __builtin_assume(parameters[kScale].data != nullptr);
+    __builtin_assume(parameters[kBias].data != nullptr);
+  }
+#endif
+
   bool operator==(const ForwardArgs&) const = default;
 };
 
@@ -126,6 +141,24 @@ struct BackwardArgs : Common {
     bare.dy[0].dtype = bare.dbranches[0].dtype = dtype;
     return bare;
   }
+
+  bool is_affine_layer_norm() const {
+    return centered && parameters[kScale].data && dy[0].data && dbranches[0].data &&
+           dparameters[kBias].data;
+  }
+
+#ifdef __CUDACC__
+  __device__ void assume_affine_layer_norm() {
+    centered = true;
+    __builtin_assume(x.data != nullptr);
+    __builtin_assume(stats.data != nullptr);
+    __builtin_assume(dy[0].data != nullptr);
+    __builtin_assume(dbranches[0].data != nullptr);
+    __builtin_assume(parameters[kScale].data != nullptr);
+    __builtin_assume(dparameters[kBias].data != nullptr);
+  }
+#endif
+
   bool operator==(const BackwardArgs&) const = default;
 };
 

@@ -13,9 +13,11 @@ enum class Specialization {
   kBare,       // One dtype, and nothing fused.
 };
 
-template <int kVectorSize, Specialization kLevel, DType kDType = DType::kF32>
+// A bare form may also know the `kLanes` of a segment. It is then for a layer norm with a scale and
+// a bias, whose rows each fit one block. Of all bare norms, that spends the most instructions.
+template <int kVectorSize, Specialization kLevel, DType kDType = DType::kF32, int kLanes = 0>
 struct Form {
-  using Index = int64_t;
+  using Index = Conditional<kLanes == 0, int64_t, int>;
   static constexpr bool kLean = kLevel >= Specialization::kLean;
   static constexpr row::Variant kVariant = {kVectorSize, kVectorSize == 4 && !kLean,
                                             kLevel != Specialization::kUnaligned};
@@ -23,12 +25,23 @@ struct Form {
   // The arguments, with constants in the place of what this form knows.
   template <class Args>
   __device__ static Args view(const Args& given) {
-    if (kLevel == Specialization::kBare) return given.bare(kDType);
+    if (kLevel == Specialization::kBare) {
+      Args bare = given.bare(kDType);
+      if (kLanes != 0) bare.assume_affine_layer_norm();
+      return bare;
+    }
     return kLean ? given.without_rare_fusions() : given;
   }
 
   __device__ static row::Plan view(const row::Plan& given) {
-    return kLevel == Specialization::kBare ? given.flat() : given;
+    row::Plan plan = kLevel == Specialization::kBare ? given.flat() : given;
+    if (kLanes != 0) {
+      plan.lanes = kLanes;
+      plan.parts = 1;
+      plan.by_parts = {1, 0, 0};
+      plan.clustered = false;
+    }
+    return plan;
   }
 
   // Calls visit(index) for each parameter. Only a lean kernel has the registers to unroll that.

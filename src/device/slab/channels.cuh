@@ -7,6 +7,14 @@
 
 namespace jax_norm::slab {
 
+// The registers for an Op's values and the partials on their way. From sm_100 on, the rest of the
+// kernel takes more.
+#if __CUDA_ARCH__ >= 1000
+constexpr int kRegistersToShare = 50;
+#else
+constexpr int kRegistersToShare = 66;
+#endif
+
 // One pair of statistics of some of a channel's values.
 struct Partial {
   float2 value;
@@ -26,8 +34,13 @@ class Channels {
   // Otherwise every count follows from the plan.
   static constexpr bool kCounts = Op::kCountsValues;
   using PartialMerger = Conditional<kCounts, PairwiseMerger, Merger<Reducer>>;
-  // With rows of 8 lanes, 17 lines bring the partials of 68 blocks in one trip to L2.
-  static constexpr int kLinesAtOnce = kCounts ? 6 : 17;
+  // With rows of 8 lanes, 17 lines bring the partials of 68 blocks in one trip to L2. But each
+  // takes two registers, of those that the Op leaves.
+  static constexpr int kLinesWithRoom = (kRegistersToShare - Op::kValuesKept * V) / 2;
+  static constexpr int kLinesAtOnce = kCounts               ? 6
+                                      : kLinesWithRoom < 3  ? 3
+                                      : kLinesWithRoom > 17 ? 17
+                                                            : kLinesWithRoom;
   static constexpr int kChannelsAroundFirst =
       16;  // A group recenters after these. See Merger::recenter.
 
@@ -36,18 +49,17 @@ class Channels {
       : plan_(plan),
         walk_(walk),
         role_(plan.layers - 1 - walk.layer),
-        channel_(column() * V + role_),
         shared_(shared),
         workspace_(workspace) {}
 
   __device__ bool has_slab() const { return walk_.channels > 0; }
   __device__ bool merges() const { return role_ < V; }
   __device__ bool in_first_row() const { return merges() && walk_.row_in_warp == 0; }
-  __device__ bool is_owner() const { return in_first_row() && channel_ < walk_.channels; }
+  __device__ bool is_owner() const { return in_first_row() && channel() < walk_.channels; }
 
   // The owned channel's index in a (samples, channels) array.
   __device__ int64_t index() const {
-    if (V == 1 || plan_.copies == 1) return first_index() + channel_;
+    if (V == 1 || plan_.copies == 1) return first_index() + channel();
     return walk_.sample * plan_.by_real_channels.value + real_channel();
   }
 
@@ -135,9 +147,9 @@ class Channels {
     for (int i = 0; i < V; ++i) {
       const int copy = real_channel() + i * plan_.by_real_channels.value;
       const int slab = plan_.by_slab_channels.quotient(copy);
-      const int channel = copy - slab * plan_.slab_channels;
+      const int in_slab = copy - slab * plan_.slab_channels;
       const int slabs_after = slab - plan_.by_slab_channels.quotient(walk_.slab_channel);
-      slots[i] = own.first_slot(slabs_after * V + channel % V - role_, channel / V);
+      slots[i] = own.first_slot(slabs_after * V + in_slab % V - role_, in_slab / V);
     }
     float2 totals[V], counts[V];
     own.collect(slots, plan_.copies, totals);
@@ -153,11 +165,13 @@ class Channels {
   // Merges the owners' partials over each group, with equal weights. All threads must call it.
   template <class GroupReducer>
   __device__ float2 fold(float2 owned) const {
-    auto* partials = reinterpret_cast<float2*>(shared_ + plan_.fold_start);
-    if (is_owner()) partials[channel_] = owned;
+    // Groups lie an odd number of partials apart, which avoids bank conflicts.
+    const int number = plan_.by_group.quotient(channel());
+    float2* group =
+        reinterpret_cast<float2*>(shared_ + plan_.fold_start) + number * (plan_.group | 1);
+    if (is_owner()) group[channel() - number * plan_.group] = owned;
     __syncthreads();
     if (!is_owner()) return {};
-    const float2* group = partials + plan_.by_group.quotient(channel_) * plan_.group;
     Merger<GroupReducer> merger(*group);
 #pragma unroll 4
     for (int i = 0; i < min(plan_.group, kChannelsAroundFirst); ++i) merger.add(group[i], 1.0f);
@@ -205,12 +219,15 @@ class Channels {
   __device__ int band() const { return V == 1 ? walk_.band : 0; }
   __device__ int column() const { return band() * plan_.lanes + walk_.lane; }
 
+  // The owned channel's index in the slab.
+  __device__ int channel() const { return column() * V + computed_here(role_); }
+
   __device__ int64_t first_index() const {
     return walk_.sample * plan_.shape.channels + walk_.slab_channel;
   }
 
   __device__ int real_channel() const {
-    return plan_.by_real_channels.remainder(walk_.slab_channel + channel_);
+    return plan_.by_real_channels.remainder(walk_.slab_channel + channel());
   }
 
   __device__ Mailbox mailbox(int round, int pair, bool for_counts = false) const {
@@ -247,7 +264,6 @@ class Channels {
   const Plan& plan_;
   const Walk& walk_;
   int role_;
-  int channel_;
   char* shared_;
   void* workspace_;
 };

@@ -8,25 +8,31 @@
 //   kPairs, partials      The statistics come in pairs. For each pair, the thread has a partial for
 //                         each channel of its vector.
 //   kCountsValues, counts Whether the thread counts the values in its partials, and their numbers.
+//   kValuesKept           For each channel of its vector, the values that a thread keeps in
+//                         registers from the first pass to the second.
 //   Op(args, plan, walk)  Each thread makes one Op for each slab.
 //
-//   fusion()              A small value that says what is fused. The hooks in the loops receive it.
+//   fusion()              A small value that says what is fused, and whether all inputs are
+//                         `aligned`. The hooks in the loops receive it.
 //   specialize_start(loop), specialize_first(loop), specialize_second(loop)
 //                         Call loop(fusion()), with a constant where that makes it faster. The loop
 //                         is that of a pass's first copies, or of the pass itself.
 //   has_late(fusion)      Whether some input is only read by the second pass.
 //   needs_busy_lanes(fusion)
-//                         Whether apply() shuffles, and so must know which lanes take part.
+//                         Whether apply() shuffles, and so must know which lanes take part. Only an
+//                         Op with a late input may.
 //
 //   fetch(), fetch_late() Start copying one vector of each input into a tile.
 //   prefetch_to_l2()      Prefetches the inputs that fetch() will copy.
 //   load_channel()        In a channel's owner, loads its parameters. See channels.cuh.
 //   begin()               Runs before the first pass.
-//   accumulate()          The first pass: adds one vector to `partials`.
+//   accumulate()          The first pass: adds one vector to `partials`. If it `carries`, the tile
+//                         stays on chip, and it may overwrite an input with a value for apply().
 //   set_totals(), store_totals()
 //                         In a channel's owner, take and write the merged statistics.
 //   prepare()             Runs before the second pass.
-//   apply()               The second pass: writes one vector of each result.
+//   apply()               The second pass: writes one vector of each result. `carried` says whether
+//                         accumulate() was told so for this tile. It is false beside a late input.
 #pragma once
 
 #include "device/parts/grid_barrier.cuh"

@@ -32,7 +32,7 @@ __device__ void prefetch_two(const Plan& plan, const Walk& walk, const Op& op) {
 // Streams a walk's tiles through shared memory, forwards and then backwards.
 //
 // The first tiles are pinned, and the others pass through a ring that follows them in memory. Going
-// backwards, the second pass finds the last tiles still in L2, and ends on the pinned ones.
+// backwards, the second pass finds the last tiles still in L2. It ends with the pinned ones.
 template <class Op, bool kShortLived = false>
 class Passes {
  public:
@@ -54,35 +54,40 @@ class Passes {
     op_.specialize_first([&](auto fusion) __attribute__((always_inline)) {
       Cursor at = walk_.start;
       int tile = plan_.pinned_start, t = 0;
+      if constexpr (kHasOwnLoops) {
+        // While the copies go to pinned tiles, there is nothing to test.
+        const int end = fusion.aligned ? min(plan_.pinned, walk_.tiles) - kDepth : 0;
+        auto aligned = fusion;
+        aligned.aligned = true;
+#pragma unroll 1
+        for (; t < end; ++t) {
+          await_copies<kDepth - 1>();
+          op_.accumulate(fusion, shared_ + tile, place_of(at), t, /*carries=*/true);
+          op_.fetch(aligned, shared_ + tile + kDepth * plan_.tile_bytes, place_of(fetching_),
+                    last_use());
+          commit_copies();
+          tile += plan_.tile_bytes;
+          at.advance<Op::kPlanar>(plan_.next_tile);
+          fetching_.advance<Op::kPlanar>(plan_.next_tile);
+        }
+        if (t > 0) fetch_tile_ = tile + kDepth * plan_.tile_bytes;
+      }
       const auto run = [&](int end, CachePolicy policy) __attribute__((always_inline)) {
 #pragma unroll 1
         for (; t < end; ++t) {
           await_copies<kDepth - 1>();
-          if (t < walk_.tiles) op_.accumulate(fusion, shared_ + tile, place_of(at), t);
+          op_.accumulate(fusion, shared_ + tile, place_of(at), t, kHasOwnLoops && t < plan_.pinned);
           at.advance<Op::kPlanar>(plan_.next_tile);
           tile = after(tile);
           fetch_forwards(fusion, t + kDepth, policy);
         }
       };
       if constexpr (kHasOwnLoops) {
-#pragma unroll 1
-        for (; t < plan_.pinned - kDepth; ++t) {
-          await_copies<kDepth - 1>();
-          if (walk_.tiles > 0) op_.accumulate(fusion, shared_ + tile, place_of(at), t);
-          at.advance<Op::kPlanar>(plan_.next_tile);
-          fetch_tile_ = tile + kDepth * plan_.tile_bytes;
-          tile += plan_.tile_bytes;
-          if (t + kDepth < walk_.tiles)
-            op_.fetch(fusion, shared_ + fetch_tile_, place_of(fetching_), last_use());
-          commit_copies();
-          fetching_.advance<Op::kPlanar>(plan_.next_tile);
-        }
-        if (t > 0) fetch_tile_ = plan_.ring_start;
-        run(plan_.tiles, later_use());
+        run(walk_.tiles, later_use());
       } else {
 #pragma unroll 1
         for (int part = 0; part < 2; ++part) {
-          run(part == 0 ? plan_.pinned - kDepth : plan_.tiles,
+          run(part == 0 ? min(plan_.pinned - kDepth, walk_.tiles) : walk_.tiles,
               part == 0 ? last_use() : later_use());
         }
       }
@@ -105,7 +110,8 @@ class Passes {
       const auto apply = [&](SharedAddress tile) __attribute__((always_inline)) {
         const unsigned busy_lanes =
             Op::needs_busy_lanes(fusion) ? __ballot_sync(kWholeWarp, t < walk_.tiles) : 0;
-        if (t < walk_.tiles) op_.apply(fusion, tile, late_tile(t), place_of(at), busy_lanes);
+        if (t < walk_.tiles)
+          op_.apply(fusion, tile, late_tile(t), place_of(at), busy_lanes, /*carried=*/false);
         at.retreat<Op::kPlanar>(plan_.next_tile);
       };
       if (!kHasOwnLoops || Op::has_late(fusion)) {
@@ -126,8 +132,7 @@ class Passes {
         commit_copies();
         fetching_.retreat<Op::kPlanar>(plan_.next_tile);
       }
-#pragma unroll 1
-      for (; t >= 0; --t) apply(shared_ + plan_.pinned_start + t * plan_.tile_bytes);
+      if (!kShortLived) apply_pinned(fusion);
     });
   }
 
@@ -140,6 +145,19 @@ class Passes {
 
   // Short-lived blocks stream about 2% faster if L2 drops their stores before their loads.
   __device__ static CachePolicy second_use() { return kShortLived ? later_use() : last_use(); }
+
+  // No copy is waited for here, so the order is free, and threads may leave the loop one by one.
+  template <class Fusion>
+  __device__ __forceinline__ void apply_pinned(Fusion fusion) const {
+    Cursor at = walk_.start;
+    SharedAddress tile = shared_ + plan_.pinned_start;
+#pragma unroll 1
+    for (int left = min(plan_.pinned, walk_.tiles); left > 0; --left) {
+      op_.apply(fusion, tile, 0, place_of(at), 0, /*carried=*/true);
+      tile += plan_.tile_bytes;
+      at.advance<Op::kPlanar>(plan_.next_tile);
+    }
+  }
 
   template <class Fusion>
   __device__ void fetch_forwards(Fusion fusion, int t, CachePolicy policy) {

@@ -63,6 +63,16 @@ class TileInput {
     widen<T>(w, values);
   }
 
+  // Replaces the thread's vector in a tile. Only the widest vectors are ever carried so.
+  __device__ void overwrite(SharedAddress tile, const float (&values)[V]) const {
+    if constexpr (kBytes == 16) {
+      const Vector<T, V> vector = narrow<T>(values);
+      const uint32_t* w = vector.words;
+      asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(tile + slot_), "r"(w[0]),
+                   "r"(w[1]), "r"(w[2]), "r"(w[3]));
+    }
+  }
+
   // Reads a vector of at most 4 bytes into the word's low bits. The other bits are zero.
   __device__ uint32_t read_word(SharedAddress tile, int64_t offset) const {
     uint32_t word;

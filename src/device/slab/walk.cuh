@@ -1,6 +1,7 @@
 // Which elements of a slab a thread visits. plan.h defines the terms.
 #pragma once
 
+#include "device/parts/async_copy.cuh"
 #include "device/slab/plan.h"
 
 namespace jax_norm::slab {
@@ -44,6 +45,7 @@ struct Walk {
   // Pass constants for the last two. `across` says that a vector lies across channels, in which
   // case there is one band.
   __device__ Walk(const Plan& plan, int round, bool across, bool short_lived = false) {
+    const unsigned thread = computed_here(threadIdx.x);
     // Neighbouring blocks take neighbouring slabs, which share DRAM pages.
     slab_in_round = plan.by_slabs_per_round.remainder(blockIdx.x);
     block_in_slab = plan.by_slabs_per_round.quotient(blockIdx.x);
@@ -56,16 +58,16 @@ struct Walk {
     channels =
         slab < plan.slabs ? min(shape.channels - slab_channel, int64_t{plan.slab_channels}) : 0;
 
-    row_in_warp = plan.by_lanes.quotient(threadIdx.x % 32);
-    lane = plan.by_lanes.remainder(threadIdx.x % 32);
+    row_in_warp = plan.by_lanes.quotient(thread % 32);
+    lane = plan.by_lanes.remainder(thread % 32);
     const bool planar = !across && plan.planar;
-    layer = across ? threadIdx.x / 32 : plan.by_bands.quotient(threadIdx.x / 32);
-    band = across ? 0 : plan.by_bands.remainder(threadIdx.x / 32);
+    layer = across ? thread / 32 : plan.by_bands.quotient(thread / 32);
+    band = across ? 0 : plan.by_bands.remainder(thread / 32);
     int walking_row = row_in_warp;
     walking_lane = lane;
     if (planar && row_in_warp < plan.warp_rows) {
-      walking_row = plan.by_warp_rows.remainder(threadIdx.x % 32);
-      walking_lane = plan.by_warp_rows.quotient(threadIdx.x % 32);
+      walking_row = plan.by_warp_rows.remainder(thread % 32);
+      walking_lane = plan.by_warp_rows.quotient(thread % 32);
     }
     merging_thread = walking_row * plan.lanes + walking_lane;
     const int row = (block_in_slab * plan.layers + layer) * plan.warp_rows + walking_row;

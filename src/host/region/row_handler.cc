@@ -84,6 +84,7 @@ void read_needs(Call& call, row::Problem& problem) {
   problem.best_block_threads = bounded(call, "best_block_threads", 32, row::kMaxThreads);
   problem.start_rows = bounded(call, "start_rows", 1, 1024);
   problem.paired_columns = bounded(call, "paired_columns", 0, width);
+  problem.instructions = call.optional_attribute<int32_t>("instructions").value_or(0);
   problem.lanes = call.optional_attribute<int32_t>("lanes").value_or(0);
   if (const auto known = call.optional_attribute<int32_t>("full_width").value_or(0)) {
     call.require(known == width, "full_width", "does not fit the width");

@@ -45,7 +45,8 @@ struct Problem {
   int reductions = 1;           // The reductions over a row, one after another.
   int paired_columns = 0;
   bool in_pieces = false;
-  int lanes = 0;  // Those of a segment, if the kernel was compiled for one number of them.
+  int lanes = 0;         // Those of a segment, if the kernel was compiled for one number of them.
+  int instructions = 0;  // For each element, roughly. It is 0 if that is unknown.
   auto operator<=>(const Problem&) const = default;
 };
 

@@ -27,6 +27,11 @@ constexpr double kLaunchBytes = 1e6;   // A launch's latency counts as so many m
 constexpr double kPersistence = 0.05;  // For blocks that are not short-lived.
 constexpr double kLoneRow = 0.015;     // For a short-lived block that fills its tables for one row.
 
+// A kernel with sums has registers for few warps. If its instructions limit it, it needs all of
+// those to hide their latencies. These two are from an H200.
+constexpr int kBusyInstructions = 9;    // So many for each byte of input are that limit.
+constexpr double kBusyRegisters = 0.3;  // The weight for the share of unused registers.
+
 class Search {
  public:
   Search(const Problem& problem, const Device& device, const ResidentClusters& resident_clusters)
@@ -120,10 +125,11 @@ class Search {
     const double running = std::min<double>(blocks, resident) / device_.multiprocessors;
     const double idle_registers = 1 - running * plan.threads() * useful / problem_.resident_threads;
     const double row_slots = blocks / plan.parts * plan.rows_per_block * plan.iterations;
+    const bool is_busy = problem_.sums > 0 && problem_.instructions >= kBusyInstructions * bytes;
     return kIdleLanes * (1 / useful - 1) * 2 / bytes + (row_slots / rows - 1) * 2 / bytes +
            kIdleRegisters * idle_registers * idle_registers +
-           kIdleChip * std::max(1 - running, 0.0) + kCluster * plan.clustered +
-           kBarrier * (plan.segments > 1) +
+           kBusyRegisters * idle_registers * is_busy + kIdleChip * std::max(1 - running, 0.0) +
+           kCluster * plan.clustered + kBarrier * (plan.segments > 1) +
            kBlockSize * std::abs(std::log2(1.0 * plan.threads() / problem_.best_block_threads)) +
            kPartialBytes * problem_.sums * 8 * blocks / plan.parts /
                (rows * bytes + kLaunchBytes / plan.shape.width) +

@@ -7,6 +7,8 @@
 
 namespace jax_norm::row_norm {
 
+constexpr int64_t kMaxIntRows = 1 << 29;  // An int can count twice so many.
+
 // `dtype` is x's.
 template <template <class> class Op, class Args>
 Kernel dispatch(const Args& args, DType dtype, const row::Plan& plan) {
@@ -18,6 +20,10 @@ Kernel dispatch(const Args& args, DType dtype, const row::Plan& plan) {
   if (!plan.vector_columns) return pick(Form<4, kGeneral>{});
   if (lean && !plan.streamed() && plan.row_sets == 1 && args == args.bare(dtype)) {
     if (dtype == kF32) return pick(Form<4, kBare, kF32>{});
+    const bool is_usual = has_eight && dtype == kBF16 && args.is_affine_layer_norm() &&
+                          plan.parts == 1 && plan.shape.all_rows() <= kMaxIntRows;
+    if (is_usual && plan.lanes == 16) return pick(Form<8, kBare, kBF16, 16>{});
+    if (is_usual && plan.lanes == 32) return pick(Form<8, kBare, kBF16, 32>{});
     if (has_eight && dtype == kBF16) return pick(Form<8, kBare, kBF16>{});
     if (has_eight) return pick(Form<8, kBare, kF16>{});
   }

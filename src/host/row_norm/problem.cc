@@ -9,6 +9,13 @@ bool has_scaled_branches(const Common& args) {
   return args.seeds.data || args.row_scale.data || args.parameters[kLayerScale].data;
 }
 
+// For each element, as counted in the machine code.
+int count_instructions(const Common& args, bool backward) {
+  const int dropouts = (args.dropouts[0].threshold != 0) + (args.dropouts[1].threshold != 0);
+  return (args.centered ? 19 : 13) + 7 * backward + 30 * dropouts +
+         6 * (args.activation == Activation::kSilu);
+}
+
 // Adds the small arrays. They come last, so that the inputs of x's size lie side by side.
 template <class Args>
 row::Problem finish(row::Slots& slots, Args& args, bool backward) {
@@ -21,6 +28,7 @@ row::Problem finish(row::Slots& slots, Args& args, bool backward) {
   problem.resident_threads = row::kMaxThreads * resident_blocks(lean, backward);
   problem.best_block_threads = backward ? 256 : 96;
   problem.start_rows = lean ? 1 : 2;
+  problem.instructions = count_instructions(args, backward);
   return problem;
 }
 

@@ -102,7 +102,8 @@ bool lay_out_shared_memory(Plan& plan, const Problem& problem, const Device& dev
   plan.late_tile_bytes = problem.late_bytes * plan.threads();
   const int table_entries = 32 * plan.bands * vector_channels;
   plan.fold_start = kTables * kTableRows * table_entries * sizeof(float);
-  plan.late_start = plan.fold_start + (plan.group > 1 ? table_entries * kPartialBytes : 0);
+  const int fold_entries = plan.group > 1 ? table_entries + plan.slab_channels / plan.group : 0;
+  plan.late_start = plan.fold_start + ceil_div(fold_entries * kPartialBytes, 128) * 128;
   plan.pinned_start = plan.late_start + ring * plan.late_tile_bytes;
 
   // The threads' partials take the ring's place between the passes.
@@ -110,8 +111,11 @@ bool lay_out_shared_memory(Plan& plan, const Problem& problem, const Device& dev
       plan.threads() * vector_channels * (kPartialBytes + plan.counts_values * 4);
   const int room = device.shared_bytes - plan.pinned_start;
   const bool pins = plan.mode == Mode::kFused;
-  const bool pins_all = pins && plan.tiles <= (room - partials_bytes) / plan.tile_bytes;
-  const int ring_bytes = std::max(partials_bytes, pins_all ? 0 : ring * plan.tile_bytes);
+  // If all tiles fit at once, only those that the partials overwrite need a place in the ring.
+  const int kept = std::min(plan.tiles, (room - partials_bytes) / plan.tile_bytes);
+  const bool fits_all = pins && plan.tiles <= std::min(room / plan.tile_bytes, kept + depth);
+  const int ring_bytes =
+      std::max(partials_bytes, (fits_all ? plan.tiles - kept : ring) * plan.tile_bytes);
   if (ring_bytes > room) return false;
   plan.pinned = pins ? std::min(plan.tiles, (room - ring_bytes) / plan.tile_bytes) : 0;
   plan.ring_start = plan.pinned_start + plan.pinned * plan.tile_bytes;
