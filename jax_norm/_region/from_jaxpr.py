@@ -34,6 +34,9 @@ REMAT3 = "RematTraced"  # What `jax.checkpoint` leaves under `jax_remat3`.
 # A function of more equations than this, with those of the `jit`s in it, is not translated.
 _MAX_EQNS = 512
 
+# The commonest primitives, whose parameters need no search.
+_WITHOUT_JAXPRS = {*TABLE, "broadcast_in_dim", "convert_element_type", "reduce_sum", "reshape"}
+
 _IDENTITIES = ("copy", "pvary")
 _TABLE_NAMES = {"add_any": "add", rsqrt_p.name: "rsqrt"}
 _ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
@@ -84,6 +87,8 @@ def params_of(eqn: JaxprEqn) -> dict[str, Any]:
 
 
 def inner_jaxprs(eqn: JaxprEqn) -> list[Jaxpr]:
+    if eqn.primitive.name in _WITHOUT_JAXPRS:
+        return []
     return [
         jaxpr
         for param in params_of(eqn).values()

@@ -75,6 +75,8 @@ class AnnotatedGraph(Graph):
 
     def annotated(self) -> list[JaxprEqn]:
         """Returns the equations, with the annotations among them again."""
+        if not self._originals:
+            return self.eqns()
         result: list[JaxprEqn] = []
         for eqn in self.eqns():
             outvars = []

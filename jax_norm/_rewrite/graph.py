@@ -34,7 +34,7 @@ class Graph:
         return self.in_order(self._positions)
 
     def in_order(self, eqns: Iterable[JaxprEqn]) -> list[JaxprEqn]:
-        return sorted(eqns, key=self.position)
+        return sorted(eqns, key=self._positions.__getitem__)
 
     def position(self, eqn: JaxprEqn) -> Position:
         return self._positions[eqn]
@@ -47,7 +47,7 @@ class Graph:
 
     def is_used_outside(self, var: Any, eqns: Collection[JaxprEqn]) -> bool:
         """Returns whether it is an output of the jaxpr, or an equation other than these uses it."""
-        return var in self._outputs or any(user not in eqns for user in self.users(var))
+        return var in self._outputs or not all(map(eqns.__contains__, self.users(var)))
 
     def has_one_use(self, var: Any) -> bool:
         users = self.users(var)
@@ -102,9 +102,11 @@ class Graph:
 
     def _link(self, eqn: JaxprEqn, position: Position) -> None:
         self._positions[eqn] = position
-        self._producers.update(dict.fromkeys(eqn.outvars, eqn))
-        for var in variables(eqn):
-            self._users[var][eqn] = None
+        for var in eqn.outvars:
+            self._producers[var] = eqn
+        for var in eqn.invars:
+            if type(var) is not Literal:
+                self._users[var][eqn] = None
 
     def _unlink(self, eqn: JaxprEqn) -> None:
         del self._positions[eqn]

@@ -23,6 +23,8 @@ class Inlined:
         self.eqns = [part for eqn in eqns for part in self._parts.get(eqn, [eqn])]
 
     def restored(self, eqns: Sequence[JaxprEqn]) -> list[JaxprEqn]:
+        if not self._parts:
+            return [*eqns]
         inner = {var: eqn for part, eqn in self._owners.items() for var in part.outvars}
         for eqn in self._parts:
             for var in eqn.outvars:

@@ -1,6 +1,7 @@
 """Gives a norm the layout that XLA gives its neighbours."""
 
 import dataclasses
+import itertools
 import os
 import re
 import weakref
@@ -148,6 +149,7 @@ def _passing(eqns: list[JaxprEqn]) -> list[JaxprEqn]:
 
 
 def _convolution_in(eqn: JaxprEqn) -> JaxprEqn | None:
-    inner = (e for jaxpr in inner_jaxprs(eqn) for e in all_eqns(jaxpr))
-    convolutions = (e for e in (eqn, *inner) if e.primitive.name == "conv_general_dilated")
-    return next(convolutions, None)
+    for candidate in itertools.chain([eqn], *map(all_eqns, inner_jaxprs(eqn))):
+        if candidate.primitive.name == "conv_general_dilated":
+            return candidate
+    return None
