@@ -104,9 +104,9 @@ class Graph:
         self._positions[eqn] = position
         for var in eqn.outvars:
             self._producers[var] = eqn
-        for var in eqn.invars:
-            if type(var) is not Literal:
-                self._users[var][eqn] = None
+        for atom in eqn.invars:
+            if not isinstance(atom, Literal):
+                self._users[atom][eqn] = None
 
     def _unlink(self, eqn: JaxprEqn) -> None:
         del self._positions[eqn]

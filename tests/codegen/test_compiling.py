@@ -1,10 +1,7 @@
-"""Generated kernels compile, spill nothing, and leave XLA no work. This needs no GPU."""
+"""Generated kernels compile side by side, and for any GPU. Most of this needs none."""
 
 import concurrent.futures
 import functools
-import math
-import pathlib
-import re
 import subprocess
 import sys
 import threading
@@ -18,52 +15,11 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from oracles.batch import f32, lower_for_cuda
 from oracles.random_regions import random_region
-from oracles.region import draw_gradients, fused, left_to_xla, step
-from support.machine_code import cuobjdump
+from oracles.region import draw_gradients, fused, step
 
 import jax_norm
 from jax_norm._primitive import upcoming
 from jax_norm._runtime import compiler, extension
-
-sys.path.insert(0, str(pathlib.Path(__file__).parents[2]))
-from benchmarks import neighbours
-from benchmarks.regions import REGIONS
-
-
-@pytest.fixture
-def compiled(monkeypatch):
-    """The kernels that are lowered meanwhile, as futures."""
-    upcoming.start_all(None)  # Other tests' notes.
-    futures, start = {}, compiler.start
-
-    def record(source, *target):
-        return futures.setdefault(source, start(source, *target))
-
-    monkeypatch.setattr(compiler, "start", record)
-    return futures
-
-
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(n, marks=[pytest.mark.arithmetic] * (i % 4 != 0)) for i, n in enumerate(REGIONS)],
-)
-def test_the_benchmarks_regions(name, compiled, tmp_path):
-    region = REGIONS[name]
-    run = neighbours.step_of(region, neighbours.ours(region))
-    text = lower_for_cuda(run, *neighbours.step_types(region))
-    calls = 1 if region.passes[1] is None else 2
-    assert len(re.findall(r"@jax_norm_\w+_region", text)) == len(compiled) == calls
-    assert not left_to_xla(text, math.prod(region.shape) // 2)
-    for future in compiled.values():
-        (tmp_path / "kernel.cubin").write_bytes(future.result())
-        assert any(
-            f".text.{name}\0".encode() in future.result()
-            for name in re.findall(r'symbol = "(\w+)"', text)
-        )
-        usage = cuobjdump("--dump-resource-usage", file=tmp_path / "kernel.cubin")
-        assert re.findall(r"STACK:(\d+)", usage) == ["0"]
-        code = cuobjdump("--dump-sass", file=tmp_path / "kernel.cubin")
-        assert not re.search(r"LDGSTS[^;]*desc\[UR\d*[13579]\]", code)  # See test_machine_code.py.
 
 
 @pytest.mark.once

@@ -49,6 +49,15 @@ def test_edges_of_every_plan(kind, is_ragged):
         check(case, "cuda")
 
 
+@pytest.mark.parametrize("width", [136, 256, 384, 512, 768, 1160, 4096, 8192])
+def test_the_kernels_with_their_lanes_compiled_in(width):
+    """They are for layer norm in bfloat16, with a scale and a bias."""
+    case = RowCase((2_000_000 // width | 1, width), dtype=bf16)
+    check(case, "cuda")
+    with pretending(3, 99):
+        check(case, "cuda")
+
+
 @pytest.mark.parametrize("seed", range(100, 160))
 def test_random_widths(seed):
     width = int(2 ** np.random.default_rng(seed).uniform(0, 14)) * (1, 4, 8)[seed % 3]

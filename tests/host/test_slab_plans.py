@@ -126,6 +126,17 @@ def test_what_fits_on_chip_stays_there():
     assert plan.rounds == 1 and plan.pinned == plan.tiles
 
 
+@pytest.mark.parametrize("kept", [2, 3])
+def test_tiles_that_are_not_pinned_have_room_in_the_ring(kept):
+    short_rings = 0
+    for rows in range(1000, 120_000, 250):
+        plan, _ = plan_for((1, rows, 128, 1), kept=kept)
+        tile_bytes, streamed = 16 * kept * 32 * plan.warps, plan.tiles - plan.pinned
+        assert (plan.pinned + min(streamed, 4)) * tile_bytes < plan.shared_bytes
+        short_rings += (plan.pinned + 4) * tile_bytes > plan.shared_bytes and streamed > 0
+    assert short_rings
+
+
 def test_many_channels_go_through_in_rounds():
     plan, _ = plan_for((1, 96, 200, 4096), size=4, kept=2)
     assert plan.rounds > 1 and plan.pinned > 0.5 * plan.tiles

@@ -1,7 +1,7 @@
 """Chooses a value for a slab kernel's first pass to leave on chip for the second.
 
-A tile that stays in shared memory has no spare room. So the value takes the slot of an input that
-the second pass then no longer needs: an activation's gradient takes that of the given gradient.
+A tile that stays in shared memory has little room. So the value takes the slot of an input that the
+second pass then no longer needs: an activation's gradient takes that of the given gradient.
 """
 
 from collections.abc import Iterator
@@ -15,7 +15,10 @@ from jax_norm._region.arrays import FLOAT32
 from jax_norm._region.instructions import instructions_for
 from jax_norm._region.program import Span, needed_for
 
-_LEAST_SAVING = 6  # In instructions an element. A smaller one does not pay for the store.
+SPARE_BYTES = 8  # See src/device/slab/carried_vector.cuh.
+
+# In instructions an element. A smaller saving does not pay for the store, or for the spare slot.
+_LEAST_SAVING, _LEAST_SAVING_WITH_A_SPARE = 6, 12
 
 
 class Carried(NamedTuple):
@@ -23,12 +26,14 @@ class Carried(NamedTuple):
 
     Attributes:
       saving: The instructions for each element that this spares the second pass.
-      second_pass: The nodes that are left for that pass, this one included.
+      needs_spare: Whether the input's slot is too narrow, so that the tile gets one more.
+      second_pass: The nodes that are left for the second pass, this one included.
     """
 
     saving: int
     node: int
     buffer: int
+    needs_spare: bool
     second_pass: list[int]
 
 
@@ -36,8 +41,7 @@ def choose_carried(spec: SlabSpec) -> Carried | None:
     """Returns the choice that saves the most, if any saves enough."""
     if not (spec.pairs and spec.applies) or spec.slots(late=True)[0]:
         return None
-    best = max(_choices(spec), default=None)
-    return best if best and best.saving >= _LEAST_SAVING else None
+    return max(_choices(spec), default=None)
 
 
 def _choices(spec: SlabSpec) -> Iterator[Carried]:
@@ -48,23 +52,35 @@ def _choices(spec: SlabSpec) -> Iterator[Carried]:
         left = needed_for(nodes, goals, [*per_channel, number])
         saving = whole - instructions_for(nodes, goals, [*per_channel, number])
         for buffer, (name, *_) in spec.with_role(Role.INPUT).items():
-            if spec.program.operands[name] not in left and _may_hold(spec, buffer, number):
-                yield Carried(saving, number, buffer, sorted(left))
+            if spec.program.operands[name] in left or not _is_a_whole_vector(spec, buffer, number):
+                continue
+            if _holds_exactly(spec, buffer, number):
+                if saving >= _LEAST_SAVING:
+                    yield Carried(saving, number, buffer, False, sorted(left))
+            elif saving >= _LEAST_SAVING_WITH_A_SPARE and _suits_a_spare(spec, buffer, number):
+                yield Carried(saving, number, buffer, True, sorted(left))
 
 
-def _may_hold(spec: SlabSpec, buffer: int, number: int) -> bool:
-    """Returns whether an input's slot is wide enough for a node.
+def _is_a_whole_vector(spec: SlabSpec, buffer: int, number: int) -> bool:
+    """Returns whether the node is a float, and the input's slot has 16 bytes."""
+    size = spec.elements(buffer) * spec.buffers[buffer].dtype.itemsize
+    return size == 16 and not spec.program.nodes[number].is_bool
 
-    It must hold it exactly, with one exception: a gradient that the user's code computes in
-    bfloat16 may be rounded to that, on its way to results that are bfloat16 too.
+
+def _holds_exactly(spec: SlabSpec, buffer: int, number: int) -> bool:
+    dtype, node = spec.buffers[buffer].dtype, spec.program.nodes[number]
+    return dtype == FLOAT32 or (node.op, node.param) == ("narrow", dtype.name)
+
+
+def _suits_a_spare(spec: SlabSpec, buffer: int, number: int) -> bool:
+    """Returns whether the tile has room for a spare slot, and 24 bits are enough for the node.
+
+    They are for a gradient that has passed a step which may be approximated anyway, on its way to
+    results in bfloat16.
     """
-    slot, nodes, node = spec.buffers[buffer], spec.program.nodes, spec.program.nodes[number]
-    if node.is_bool or spec.elements(buffer) * slot.dtype.itemsize != 16:
+    name, nodes = spec.buffers[buffer].name, spec.program.nodes
+    if name not in spec.gradients or not spec.fits(SPARE_BYTES):
         return False
-    if slot.dtype == FLOAT32 or (node.op, node.param) == ("narrow", slot.dtype.name):
-        return True
-    dtypes = {slot.dtype, *(spec.buffers[output].dtype for output in spec.outputs)}
-    if slot.name not in spec.gradients or any(dtype != jnp.bfloat16 for dtype in dtypes):
-        return False
-    on_the_way = spec.program.following([spec.program.operands[slot.name]])
-    return any(nodes[step].coarse for step in on_the_way & needed_for(nodes, [number]))
+    on_the_way = spec.program.following([spec.program.operands[name]]) & needed_for(nodes, [number])
+    is_narrow = all(spec.buffers[output].dtype == jnp.bfloat16 for output in spec.outputs)
+    return is_narrow and any(nodes[step].coarse for step in on_the_way)

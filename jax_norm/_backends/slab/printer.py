@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from jax_norm._backends.codegen.buffers import Role
 from jax_norm._backends.codegen.expressions import Source, expression, literal, type_of, unrounded
-from jax_norm._backends.slab.carry import choose_carried
+from jax_norm._backends.slab.carry import SPARE_BYTES, Carried, choose_carried
 from jax_norm._backends.slab.spec import STREAMED, SlabSpec
 from jax_norm._region.program import POOLS, Span
 
@@ -118,7 +118,9 @@ def source_of(spec: SlabSpec) -> Source:
         "applies",
     )
     needs = {name: getattr(spec, name) for name in names}
-    needs |= {"kept_bytes": spec.slots(late=False)[1], "late_bytes": spec.slots(late=True)[1]}
+    spare_bytes = SPARE_BYTES if op.carried and op.carried.needs_spare else 0
+    needs["kept_bytes"] = spec.slots(late=False)[1] + spare_bytes
+    needs["late_bytes"] = spec.slots(late=True)[1]
     return Source(code, _KERNEL, _SYMBOL, spec.buffers, needs)
 
 
@@ -211,11 +213,9 @@ class _Op:
             before.append("Values values; bool selected[V];")
             after.append("add_to_moments(values, selected, tiles_before);")
         if self.carried:
-            _, node, number, _ = self.carried
-            dtype, slot = spec.buffers[number].dtype, spec.slots(late=False)[0][number]
             before.append("Values to_carry;")
-            step.append(f"to_carry[i] = v{unrounded(self.nodes, node, dtype)};")
-            after.append(f"if (carries) carry<{type_of(dtype)}>({slot}, tile, to_carry);")
+            step.append(f"to_carry[i] = v{self.carried.node};")
+            after.append(f"if (carries) {self._write_carried(self.carried)}")
         yield from [*before, *self._loop(spec.passes[0], step, writes=not spec.applies), *after]
 
     def second_pass(self) -> Iterator[str]:
@@ -233,19 +233,19 @@ class _Op:
     ) -> Iterator[str]:
         """Computes those nodes for each element of a vector, followed by the lines of `step`."""
         reads = {
-            n: self.spec.number_of(self.nodes[n].param)
+            n: self._read(self.spec.number_of(self.nodes[n].param), f"in{n}")
             for n in numbers
-            if self.nodes[n].op == "operand"
+            if self.nodes[n].op == "operand" and self.nodes[n].span > Span.ROW
         }
         if self.carried and reads_carried:
-            reads[self.carried.node] = self.carried.buffer
+            reads[self.carried.node] = self._read_carried(self.carried)
         before, inside, after = [], [], []
         for number in numbers:
             node = self.nodes[number]
             if node.span <= Span.ROW:
                 continue
             if number in reads:
-                read, value = self._read(reads[number], f"in{number}")
+                read, value = reads[number]
                 before.append(read)
             else:
                 value = expression(node, [*map(self._name, node.args)])
@@ -263,6 +263,21 @@ class _Op:
             after.append(f"write_{self._method(number)}({number}, at, {out});")
         yield from [*before, "#pragma unroll", "for (int i = 0; i < V; ++i) {"]
         yield from [*inside, *step, "}", *after]
+
+    def _write_carried(self, carried: Carried) -> str:
+        if carried.needs_spare:
+            return f"{self._carried_vector(carried)}.write(tile, to_carry);"
+        slot = self.spec.slots(late=False)[0][carried.buffer]
+        return f"carry<{type_of(self.spec.buffers[carried.buffer].dtype)}>({slot}, tile, to_carry);"
+
+    def _read_carried(self, carried: Carried) -> tuple[str, str]:
+        if carried.needs_spare:
+            return f"Values kept; {self._carried_vector(carried)}.read(tile, kept);", "kept[i]"
+        return self._read(carried.buffer, "kept")
+
+    def _carried_vector(self, carried: Carried) -> str:
+        slots, end = self.spec.slots(late=False)
+        return f"slab::CarriedVector({slots[carried.buffer]}, {end})"
 
     def _read(self, number: int, name: str) -> tuple[str, str]:
         """Returns the line that reads a buffer's vector, and the expression for its element i."""

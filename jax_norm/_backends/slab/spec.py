@@ -130,10 +130,11 @@ class SlabSpec(BaseSpec):
         inputs = self.with_role(Role.INPUT, Role.POSITION).values()
         return max([2, *(buffer.dtype.itemsize for buffer in inputs)])
 
-    def fits(self) -> bool:
-        """Returns whether the smallest block fits every chip."""
+    def fits(self, spare_bytes: int = 0) -> bool:
+        """Returns whether the smallest block fits every chip, with so many more bytes a thread."""
         depth = min(64 // (self.vector_size * self.widest_input_bytes), 16)
-        tile_bytes = _FEWEST_THREADS * (self.slots(late=False)[1] + self.slots(late=True)[1])
+        slot_bytes = self.slots(late=False)[1] + self.slots(late=True)[1] + spare_bytes
+        tile_bytes = _FEWEST_THREADS * slot_bytes
         has_room = _TABLE_BYTES + depth * tile_bytes <= LEAST_SHARED_BYTES
         return has_room and len(self.buffers) <= MAX_BUFFERS and self.pairs <= _MAX_PAIRS
 

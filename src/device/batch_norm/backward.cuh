@@ -109,10 +109,9 @@ class Backward : public Variant {
       affine_.split(args_, owned_, channels);
   }
 
-  __device__ void accumulate(Fusion fusion, SharedAddress tile, VectorPlace at, int, bool carries) {
+  __device__ void accumulate(Fusion fusion, SharedAddress tile, VectorPlace at, int, bool) {
     float centered[V], g[V];
     read(fusion, tile, at.offset, centered, g);
-    if (carries && is_worth_carrying(fusion)) dy_.overwrite(tile, g);
     at.fill_pads(centered, 0.0f);
     at.fill_pads(g, 0.0f);
 #pragma unroll
@@ -152,9 +151,8 @@ class Backward : public Variant {
   }
 
   __device__ void apply(Fusion fusion, SharedAddress tile, SharedAddress, VectorPlace at, unsigned,
-                        bool carried) const {
+                        bool) const {
     float centered[V], g[V], dx[V];
-    if (carried && is_worth_carrying(fusion)) fusion.activation = Activation::kNone;
     read(fusion, tile, at.offset, centered, g);
     const auto through_moments = [&](int i) {
       const int c = Variant::channel_of(i);
@@ -165,12 +163,6 @@ class Backward : public Variant {
   }
 
  private:
-  // Whether g takes dy's place in a tile that stays on chip. That rounds it, so only in bfloat16.
-  __device__ static bool is_worth_carrying(Fusion fusion) {
-    return Variant::kCoarse && kIsSame<X, bfloat16> && fusion.activation == Activation::kSilu &&
-           !fusion.residual;
-  }
-
   __device__ void read(Fusion fusion, SharedAddress tile, int64_t offset, float (&centered)[V],
                        float (&g)[V]) const {
     x_.read(tile, offset, centered);

@@ -8,6 +8,7 @@
 #include "device/parts/bytes.cuh"
 #include "device/parts/elementwise.cuh"
 #include "device/region/args.h"
+#include "device/slab/carried_vector.cuh"
 #include "device/slab/kernel.cuh"
 #include "device/slab/variant.cuh"
 
@@ -75,7 +76,7 @@ class SlabBase : public Variant {
     input<T, V>(buffer, slot).read(tile, at.offset, values);
   }
 
-  // Leaves values for the second pass, in the place of an input.
+  // Leaves values for the second pass, in the place of an input whose type holds them exactly.
   template <class T>
   __device__ void carry(int slot, SharedAddress tile, const Values& values) const {
     input<T, V>(0, slot).overwrite(tile, values);

@@ -63,13 +63,16 @@ class TileInput {
     widen<T>(w, values);
   }
 
-  // Replaces the thread's vector in a tile. Only the widest vectors are ever carried so.
+  // Replaces the thread's vector in a tile.
   __device__ void overwrite(SharedAddress tile, const float (&values)[V]) const {
+    static_assert(kBytes == 16 || kBytes == 8);
+    const Vector<T, V> vector = narrow<T>(values);
+    const uint32_t* w = vector.words;
     if constexpr (kBytes == 16) {
-      const Vector<T, V> vector = narrow<T>(values);
-      const uint32_t* w = vector.words;
       asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(tile + slot_), "r"(w[0]),
                    "r"(w[1]), "r"(w[2]), "r"(w[3]));
+    } else {
+      asm volatile("st.shared.v2.u32 [%0], {%1, %2};" ::"r"(tile + slot_), "r"(w[0]), "r"(w[1]));
     }
   }
 
