@@ -74,7 +74,7 @@ LAYOUTS = [((4, 3000, 64), -1), ((4, 16, 12_000), 1), ((5, 8, 10_001), 1)]
 @pytest.mark.parametrize("kind", ["batch", "group"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(f32, 2e-5), (bf16, 1e-3)], ids=["f32", "bf16"])
 def test_a_carried_gradient(kind, shape, axis, dtype, tolerance):
-    function, arrays = after(jax.nn.mish, kind, axis), draw(shape, dtype, axis)
+    function, arrays = after(jax.nn.gelu, kind, axis), draw(shape, dtype, axis)
     check(function, *arrays, implementation="cuda", tolerance=tolerance)
     for device in DEVICES:
         with pretending(*device):

@@ -49,10 +49,14 @@ def test_edges_of_every_plan(kind, is_ragged):
         check(case, "cuda")
 
 
+@pytest.mark.parametrize("activation", [None, "relu", "silu"])
 @pytest.mark.parametrize("width", [136, 256, 384, 512, 768, 1160, 4096, 8192])
-def test_the_kernels_with_their_lanes_compiled_in(width):
-    """They are for layer norm in bfloat16, with a scale and a bias."""
-    case = RowCase((2_000_000 // width | 1, width), dtype=bf16)
+@pytest.mark.parametrize(
+    ("norm", "arrays"), [("layer", ("scale", "bias")), ("rms", ("scale",))], ids=["layer", "rms"]
+)
+def test_the_kernels_for_bfloat16_alone(norm, arrays, width, activation):
+    """Those for layer norm have their lanes compiled in."""
+    case = RowCase((500_000 // width | 1, width), norm, bf16, arrays, activation=activation)
     check(case, "cuda")
     with pretending(3, 99):
         check(case, "cuda")

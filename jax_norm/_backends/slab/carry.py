@@ -18,7 +18,7 @@ from jax_norm._region.program import Span, needed_for
 SPARE_BYTES = 8  # See src/device/slab/carried_vector.cuh.
 
 # In instructions an element. A smaller saving does not pay for the store, or for the spare slot.
-_LEAST_SAVING, _LEAST_SAVING_WITH_A_SPARE = 6, 12
+_LEAST_SAVING, _LEAST_SAVING_WITH_A_SPARE = 6, 16
 
 
 class Carried(NamedTuple):

@@ -64,8 +64,7 @@ struct Common {
     row_scale = {};
   }
 
-  JAX_NORM_HOST_DEVICE void clear_all_fusions() {
-    activation = Activation::kNone;
+  JAX_NORM_HOST_DEVICE void clear_fusions_before_the_norm() {
     parameters[kPreBias] = {};
     dropouts[0] = {};
     seeds = {};
@@ -87,10 +86,10 @@ struct ForwardArgs : Common {
     return lean;
   }
 
-  // The arguments as a bare kernel sees them: x and y of one dtype, and nothing fused.
+  // The arguments as a bare kernel sees them: x and y of one dtype, and at most an activation.
   JAX_NORM_HOST_DEVICE ForwardArgs bare(DType dtype) const {
     ForwardArgs bare = without_rare_fusions();
-    bare.clear_all_fusions();
+    bare.clear_fusions_before_the_norm();
     bare.residual = {};
     bare.sum = {.dtype = dtype};
     bare.joins = false;
@@ -134,7 +133,7 @@ struct BackwardArgs : Common {
 
   JAX_NORM_HOST_DEVICE BackwardArgs bare(DType dtype) const {
     BackwardArgs bare = without_rare_fusions();
-    bare.clear_all_fusions();
+    bare.clear_fusions_before_the_norm();
     bare.dsum = bare.dresidual = bare.dparameters[kPreBias] = {};
     bare.splits = false;
     bare.x = {x.data, dtype};

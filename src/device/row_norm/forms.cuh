@@ -10,23 +10,27 @@ enum class Specialization {
   kUnaligned,  // Takes every fusion, and arrays at any address.
   kGeneral,    // Takes every fusion.
   kLean,       // Without ragged rows and the rarer fusions, which cost registers and branches.
+  kActivated,  // One dtype, and only an activation fused.
   kBare,       // One dtype, and nothing fused.
 };
 
-// A bare form may also know the `kLanes` of a segment. It is then for a layer norm with a scale and
-// a bias, whose rows each fit one block. Of all bare norms, that spends the most instructions.
+// A form with one dtype may also know the `kLanes` of a segment. It is then for a layer norm with a
+// scale and a bias, whose rows each fit one block. Of all bare norms, that spends the most
+// instructions.
 template <int kVectorSize, Specialization kLevel, DType kDType = DType::kF32, int kLanes = 0>
 struct Form {
   using Index = Conditional<kLanes == 0, int64_t, int>;
   static constexpr bool kLean = kLevel >= Specialization::kLean;
+  static constexpr bool kHasOneDType = kLevel >= Specialization::kActivated;
   static constexpr row::Variant kVariant = {kVectorSize, kVectorSize == 4 && !kLean,
                                             kLevel != Specialization::kUnaligned};
 
   // The arguments, with constants in the place of what this form knows.
   template <class Args>
   __device__ static Args view(const Args& given) {
-    if (kLevel == Specialization::kBare) {
+    if (kHasOneDType) {
       Args bare = given.bare(kDType);
+      if (kLevel == Specialization::kBare) bare.activation = Activation::kNone;
       if (kLanes != 0) bare.assume_affine_layer_norm();
       return bare;
     }
@@ -34,7 +38,7 @@ struct Form {
   }
 
   __device__ static row::Plan view(const row::Plan& given) {
-    row::Plan plan = kLevel == Specialization::kBare ? given.flat() : given;
+    row::Plan plan = kHasOneDType ? given.flat() : given;
     if (kLanes != 0) {
       plan.lanes = kLanes;
       plan.parts = 1;

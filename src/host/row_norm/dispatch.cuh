@@ -19,13 +19,18 @@ Kernel dispatch(const Args& args, DType dtype, const row::Plan& plan) {
   if (!plan.variant.aligned) return pick(Form<4, kUnaligned>{});
   if (!plan.vector_columns) return pick(Form<4, kGeneral>{});
   if (lean && !plan.streamed() && plan.row_sets == 1 && args == args.bare(dtype)) {
-    if (dtype == kF32) return pick(Form<4, kBare, kF32>{});
-    const bool is_usual = has_eight && dtype == kBF16 && args.is_affine_layer_norm() &&
-                          plan.parts == 1 && plan.shape.all_rows() <= kMaxIntRows;
-    if (is_usual && plan.lanes == 16) return pick(Form<8, kBare, kBF16, 16>{});
-    if (is_usual && plan.lanes == 32) return pick(Form<8, kBare, kBF16, 32>{});
-    if (has_eight && dtype == kBF16) return pick(Form<8, kBare, kBF16>{});
-    if (has_eight) return pick(Form<8, kBare, kF16>{});
+    const bool is_bfloat16 = has_eight && dtype == kBF16;
+    const bool is_usual = is_bfloat16 && args.is_affine_layer_norm() && plan.parts == 1 &&
+                          plan.shape.all_rows() <= kMaxIntRows;
+    if (args.activation == Activation::kNone) {
+      if (dtype == kF32) return pick(Form<4, kBare, kF32>{});
+      if (is_usual && plan.lanes == 16) return pick(Form<8, kBare, kBF16, 16>{});
+      if (is_usual && plan.lanes == 32) return pick(Form<8, kBare, kBF16, 32>{});
+      if (is_bfloat16) return pick(Form<8, kBare, kBF16>{});
+      if (has_eight) return pick(Form<8, kBare, kF16>{});
+    }
+    if (is_usual && plan.lanes == 32) return pick(Form<8, kActivated, kBF16, 32>{});
+    if (is_bfloat16) return pick(Form<8, kActivated, kBF16>{});
   }
   if (has_eight) return lean ? pick(Form<8, kLean>{}) : pick(Form<8, kGeneral>{});
   return lean ? pick(Form<4, kLean>{}) : pick(Form<4, kGeneral>{});
