@@ -32,5 +32,6 @@ def test_cluster_code_that_is_left_out_traps():
     if "80" not in _native.ARCHITECTURES.split():
         pytest.skip("needs a build for sm_80")
     kernels = cuobjdump("--dump-sass", "--gpu-architecture=sm_80").split("Function : ")[1:]
-    row_kernels = [code for code in kernels if "row6kernel" in code.split()[0]]
+    # A kernel whose form has its lanes compiled in never runs on a cluster.
+    row_kernels = [code for code in kernels if re.search(r"row6kernel\w+ELi0EEE", code.split()[0])]
     assert row_kernels and all("BPT.TRAP" in code for code in row_kernels)
