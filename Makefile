@@ -19,7 +19,7 @@ test: install
 # It compiles with JAX's CUDA plugin, and needs no GPU.
 test-compiled:
 	$(MAKE) install VENV=$(COMPILED_VENV) JAX="jax[cuda13]"
-	JAX_PLATFORMS=cpu $(COMPILED_VENV)/bin/python -m pytest -n auto --maxprocesses 4 tests/compiled
+	JAX_PLATFORMS=cpu $(COMPILED_VENV)/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal tests/compiled
 
 # The models' packages are large, and need Python 3.12. Flax 0.12.12 does not import with jax 0.12.
 # sentencepiece 0.2.3 needs a newer protobuf than Gemma gets, and its TensorFlow does not import with NumPy 2.6.

@@ -19,13 +19,20 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_traceback_in_locations_limit", 0)  # They make lowering slower.
 pytest.register_assert_rewrite("oracles", "support")
 
-from support import devices  # noqa: E402
+from support import devices, sample  # noqa: E402
 from support.hlo import QUICK_COMPILING  # noqa: E402
 
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
     parser.addoption("--plan-for", choices=devices.DEVICES, help="plan launches as for that GPU")
+    parser.addoption("--sample", action="store_true", help="run each parameter's value only once")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--sample"):
+        items[:] = sample.each_value_once(items)
 
 
 def pytest_sessionstart(session):
@@ -103,3 +110,16 @@ def cost_model(request):
     if decision.use_cost_model != wanted:
         decision.use_cost_model = wanted
         jax.clear_caches()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def real_target_of():
+    """Without a GPU, kernels are compiled as for an H100 alone, which spares them their PTX."""
+    real = extension.target_of
+
+    def target_of(ctx):
+        found = real(ctx)
+        return found if found.chips else extension.Target((90,), may_differ=False)
+
+    with mock.patch.object(extension, "target_of", target_of):
+        yield real

@@ -24,7 +24,8 @@ from jax_norm._runtime import compiler, extension
 
 @pytest.mark.once
 @pytest.mark.parametrize("seed", range(4))
-def test_random_regions_for_an_unknown_gpu_have_ptx(seed):
+def test_random_regions_for_an_unknown_gpu_have_ptx(seed, monkeypatch, real_target_of):
+    monkeypatch.setattr(extension, "target_of", real_target_of)
     function, arrays = random_region(seed)
     ours = fused(function, "cuda")
     text = lower_for_cuda(functools.partial(step, ours), arrays, draw_gradients(ours, arrays))
@@ -32,13 +33,15 @@ def test_random_regions_for_an_unknown_gpu_have_ptx(seed):
 
 
 def test_a_programs_kernels_compile_side_by_side(monkeypatch):
+    monkeypatch.setattr(extension, "target_of", lambda _: extension.Target((90,), False))
+
     def function(norm, x):
         for k in range(3):
             x = jnp.cumsum(jnp.sin(norm("rms", x)) * (k + 0.123), 0)
         return x.sum()
 
     for wrap, count in ((lambda f: f, 3), (jax.value_and_grad, 6)):
-        all_started = threading.Barrier(2 * count)  # For an unknown GPU, each also gets its PTX.
+        all_started = threading.Barrier(count)
         upcoming.start_all(None)
         monkeypatch.setattr(
             compiler, "start", functools.cache(functools.partial(wait, all_started))

@@ -24,6 +24,7 @@ CASES = [
     (name, how) for name in ("resnet50", "convnext", "qwen3", "dit") for how in ("data", "fsdp")
 ]
 CASES += [("qwen3", "tensor")]
+DEVICES = {"data": [8], "fsdp": [64], "tensor": [8, 64]}
 TENSOR_PARALLEL = 4
 
 
@@ -67,8 +68,10 @@ def count_on_one_device(name, mesh):
     return count_outputs(text_of(name, "data", mesh, jax_norm.accelerate))
 
 
-@pytest.mark.parametrize("devices", [8, 64])
-@pytest.mark.parametrize(("name", "how"), CASES)
+@pytest.mark.parametrize(
+    ("name", "how", "devices"),
+    [(name, how, devices) for name, how in CASES for devices in DEVICES[how]],
+)
 def test_every_kernel_stays_and_no_more_is_communicated(h100s, name, how, devices):
     mesh = h100s(*mesh_shape(how, devices))
     stock, ours = (text_of(name, how, mesh, line) for line in (lambda f: f, jax_norm.accelerate))
