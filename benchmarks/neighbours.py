@@ -13,10 +13,11 @@ import jax.numpy as jnp
 import jax_norm
 from benchmarks import jax_peers, timing
 from benchmarks.activations import ACTIVATION_TABLES
+from benchmarks.moves import MOVES
 from benchmarks.regions import GROUPS, TABLES, Region, plain
 from benchmarks.timing import print_row
 
-ALL_TABLES = TABLES | ACTIVATION_TABLES
+ALL_TABLES = TABLES | {"moves": MOVES} | ACTIVATION_TABLES
 
 _SETS = 3  # Of inputs. Each is several times as large as L2.
 

@@ -15,6 +15,7 @@ from jax.core import ShapedArray
 from jax_norm._backends.packing import Packing, Pieces
 from jax_norm._region.arrays import Names, Shape
 from jax_norm._region.linear import without_operands
+from jax_norm._region.moves import Move, part_names
 from jax_norm._region.program import Program, Span
 from jax_norm._region.reductions import Extent
 
@@ -120,6 +121,7 @@ class Task:
     Attributes:
       program: It may have further results than the call, to mark nodes for the back end.
       types: Those of the results, and of the operands that are gradients or are packed.
+      moves: The name and the move of each array of x's size that lies in memory as parts.
     """
 
     backend: "Backend"
@@ -127,6 +129,7 @@ class Task:
     program: Program
     types: tuple[tuple[str, ArrayType], ...]
     is_backward: bool
+    moves: tuple[tuple[str, Move], ...] = ()
 
     @property
     def slabs(self) -> SlabSkeleton:
@@ -159,6 +162,10 @@ class Task:
         return self.with_types(
             {name: t._replace(varies=(name in varying, *t.varies)) for name, t in self.types}
         )
+
+    def buffer_names(self, arrays: Iterable[str]) -> dict[str, str]:
+        """Returns the names of those arrays' parts, for a handler that knows them by the same."""
+        return {name: name for name in part_names(dict(self.moves), arrays)}
 
     def value_names(self, arrays: Iterable[str]) -> Names:
         """Returns the program's names for the values in those arrays."""

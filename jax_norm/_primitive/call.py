@@ -1,18 +1,23 @@
 """The parameter of the primitive, and the primitive's value in plain JAX."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 
 import jax
+from jax.core import ShapedArray
 
 from jax_norm._backends.in_jax import run_task
 from jax_norm._backends.task import Task
-from jax_norm._region.arrays import Arrays, Names
+from jax_norm._region.arrays import Arrays, Names, Shape
+from jax_norm._region.moves import gather_all, part_name, scatter_all, whole_name, whole_names
 
 
 @dataclasses.dataclass(frozen=True)
 class Call:
     """One use of a task. Arrays go by name, so that any may be absent. The first has x's shape.
+
+    Where the task has moves, the arrays are their parts, and it is the first whole that has it.
 
     Attributes:
       linear: The operands that are gradients. An absent one counts as zero.
@@ -36,21 +41,62 @@ class Call:
         name = f"{type(self.task.backend).__name__} {direction}{' transposed' * self.transposed}"
         return f"Call({name}: {' '.join(self.operands)} -> {' '.join(self.results)})"
 
+    def without_moves(self) -> "Call":
+        """Returns the same call of the wholes."""
+        return dataclasses.replace(
+            self,
+            task=dataclasses.replace(self.task, moves=()),
+            operands=whole_names(self.operands),
+            results=whole_names(self.results),
+            linear=whole_names(self.linear),
+        )
+
+    def whole_types(self, parts: Names, types: Sequence[ShapedArray]) -> dict[str, ShapedArray]:
+        """Returns the types of the wholes, given those of their parts."""
+        moves, pairs = dict(self.task.moves), zip(map(whole_name, parts), types, strict=True)
+        return {n: _with_shape(t, moves[n].shape) if n in moves else t for n, t in pairs}
+
+    def type_of_x(self, operands: Sequence[ShapedArray]) -> ShapedArray:
+        return next(iter(self.whole_types(self.operands[:1], operands[:1]).values()))
+
+    def result_types(self, operands: Sequence[ShapedArray]) -> list[ShapedArray]:
+        moves, x = dict(self.task.moves), self.type_of_x(operands)
+        shapes = {part_name(n, i): s for n, m in moves.items() for i, s in enumerate(m.parts)}
+        types = ((name, self.task.type_of(whole_name(name)).aval(x)) for name in self.results)
+        return [_with_shape(t, shapes[name]) if name in shapes else t for name, t in types]
+
+
+def _with_shape(array: ShapedArray, shape: Shape) -> ShapedArray:
+    """Returns the type with another shape. No Explicit axis ever splits a moved array."""
+    spec = array.sharding.spec.update(partitions=[None] * len(shape))
+    return array.update(shape=shape, sharding=array.sharding.update(spec=spec))
+
 
 # Binds the primitive. It sets the call's `operands` itself.
 Bind = Callable[[Call, Arrays], Arrays]
 
 
+def run_on_wholes(run: Bind, call: Call, *arrays: jax.Array) -> list[jax.Array]:
+    """Returns the call's results, with its moves made in plain JAX around `run`."""
+    moves, operands = dict(call.task.moves), dict(zip(call.operands, arrays, strict=True))
+    parts = scatter_all(moves, run(call.without_moves(), gather_all(moves, operands)))
+    return [parts[name] for name in call.results]
+
+
 def run_in_jax(call: Call, *arrays: jax.Array, is_small: bool = False) -> list[jax.Array]:
     """Returns the call's results. `is_small` says that XLA's launches cost more than its work."""
-    task, operands = call.task, dict(zip(call.operands, arrays, strict=True))
+    return run_on_wholes(functools.partial(_run_in_jax, is_small), call, *arrays)
+
+
+def _run_in_jax(is_small: bool, call: Call, operands: Arrays) -> Arrays:
+    task, x = call.task, jax.typeof(operands[call.operands[0]])
     if not call.transposed:
-        return [*run_task(task, operands, call.results, is_small).values()]
+        return run_task(task, operands, call.results, is_small)
 
     gradients = {name: operands.pop(name) for name in call.linear}
-    types = {name: task.type_of(name).aval(jax.typeof(arrays[0])) for name in call.results}
+    types = {name: task.type_of(name).aval(x) for name in call.results}
     transposed = jax.linear_transpose(
         lambda linear: run_task(task, operands | linear, call.linear), types
     )
     (results,) = transposed(gradients)
-    return [results[name] for name in call.results]
+    return results

@@ -10,13 +10,16 @@ import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.interpreters import mlir
+from jax.interpreters import partial_eval as pe
 
 from jax_norm._backends.task import Shaped, SlabSkeleton, Task, shape_of_x
 from jax_norm._cost.decision import SMALL_CALL, Case, Occasion, decide
 from jax_norm._cost.estimates import SlabSizes
 from jax_norm._primitive import custom_call, partitioning, upcoming
-from jax_norm._primitive.call import Bind, Call, run_in_jax
+from jax_norm._primitive.call import Bind, Call, run_in_jax, run_on_wholes
+from jax_norm._primitive.origins import Origins
 from jax_norm._region.arrays import Arrays, Names, is_symbolic
+from jax_norm._region.moves import whole_names
 from jax_norm._runtime import extension
 
 _TOO_MANY_ARRAYS = "a region whose arrays do not fit in shared memory"
@@ -66,31 +69,36 @@ def _lower_for_kernel(
             custom_call.lower(ctx, values, call) if on_cuda else _lower_function(plain, ctx, values)
         )
     if partitioning.count_devices(ctx)[1] > 1:
+        if call.task.moves:  # An index map holds the sizes of unsplit arrays.
+            return _lower_function(functools.partial(run_on_wholes, bind, call), ctx, values)
         if partitioning.can_call_back(ctx) and (on_cuda or partitioning.is_recording()):
             return partitioning.lower(bind, ctx, values, call)
         if not call.demands_kernel:  # Otherwise XLA gathers the operands.
             return _lower_function(plain, ctx, values)
-    if on_cuda and (reason := reason_for_xla(call, _types_of(ctx)[0])):
+    if on_cuda and (reason := reason_for_xla(call, call.type_of_x(_types_of(ctx)))):
         return _lower_function(functools.partial(plain, is_small=reason == SMALL_CALL), ctx, values)
-    return _lower_function(functools.partial(_arrange, bind, call), ctx, values)
+    arrange = functools.partial(_arrange, bind, call)
+    return _lower_function(_without_dead_code(arrange) if call.task.moves else arrange, ctx, values)
 
 
-def start_compiling(ctx: mlir.LoweringRuleContext, call: Call, types: Sequence[Shaped]) -> None:
+def start_compiling(
+    ctx: mlir.LoweringRuleContext, call: Call, types: Sequence[ShapedArray]
+) -> None:
     """Starts on the generated kernel that `lower` would need for a call in the same program."""
-    if not (_is_plain(ctx, call, types) or reason_for_xla(call, types[0])):
+    if not (_is_plain(ctx, call, types) or reason_for_xla(call, call.type_of_x(types))):
         for task, operands, results in _launches(call, types):
             task.backend.custom_call(task, operands, results, extension.target_of(ctx))
 
 
-def exceeded_limit(call: Call, types: Sequence[Shaped]) -> str | None:
+def exceeded_limit(call: Call, types: Sequence[ShapedArray]) -> str | None:
     """Names the size limit that keeps the call from its kernel, if any."""
-    if is_symbolic(types[0].shape):
+    operands = call.whole_types(call.operands, types)
+    if is_symbolic(shape_of_x(operands)):
         return "x of a symbolic shape"
-    operands = dict(zip(call.operands, types, strict=True))
     return None if 0 in types[0].shape else call.task.backend.exceeded_limit(call.task, operands)
 
 
-def obstacle(call: Call, types: Sequence[Shaped]) -> str | None:
+def obstacle(call: Call, types: Sequence[ShapedArray]) -> str | None:
     """Says why `lower` makes no custom call for CUDA on one device, however fast that would be."""
     if 0 in types[0].shape:
         return "an empty x"
@@ -108,7 +116,7 @@ def reason_for_xla(call: Call, x: Shaped) -> str | None:
         "cuda" if call.demands_kernel else None,
         sizes=sizes,
         elements=math.prod(x.shape),
-        xla_launches=task.backend.xla_launches(task, call.results),
+        xla_launches=task.backend.xla_launches(task, whole_names(call.results)),
     )
     return decide(case).reason
 
@@ -117,7 +125,7 @@ def _types_of(ctx: mlir.LoweringRuleContext) -> Sequence[ShapedArray]:
     return cast(Sequence[ShapedArray], ctx.avals_in)
 
 
-def _is_plain(ctx: mlir.LoweringRuleContext, call: Call, types: Sequence[Shaped]) -> bool:
+def _is_plain(ctx: mlir.LoweringRuleContext, call: Call, types: Sequence[ShapedArray]) -> bool:
     """Returns whether the call is plain JAX on any device."""
     is_exported = ctx.module_context.lowering_parameters.for_export and not call.demands_kernel
     return (
@@ -131,29 +139,46 @@ def _lower_function(
     return mlir.lower_fun(function, multiple_results=True)(ctx, *values)
 
 
-def _arrange(bind: Bind, call: Call, *arrays: jax.Array) -> list[jax.Array]:
-    def launch(task: Task, operands: Arrays, results: Names) -> Arrays:
-        return bind(Call(task, (), results, call.demands_kernel, is_arranged=True), operands)
+def _without_dead_code(function: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*arrays: jax.Array) -> Any:
+        closed = jax.make_jaxpr(function)(*arrays)
+        with upcoming.ignoring():
+            jaxpr, _ = pe.dce_jaxpr(closed.jaxpr, True, instantiate=True)
+        return jax.core.eval_jaxpr(jaxpr, closed.consts, *arrays)
 
-    operands = dict(zip(call.operands, arrays, strict=True))
-    results = call.task.backend.arrange(call.task, operands, call.results, launch)
+    return run
+
+
+def _arrange(bind: Bind, call: Call, *arrays: jax.Array) -> list[jax.Array]:
+    whole, origins = call.without_moves(), Origins(dict(call.task.moves))
+
+    def launch(task: Task, operands: Arrays, results: Names) -> Arrays:
+        arranged = Call(task, (), results, call.demands_kernel, is_arranged=True)
+        return origins.bind(bind, arranged, operands)
+
+    operands = origins.gather(dict(zip(call.operands, arrays, strict=True)))
+    results = call.task.backend.arrange(whole.task, operands, whole.results, launch)
     if results is None and call.demands_kernel:
         raise ValueError(f"implementation='cuda' has no kernel for {_TOO_MANY_ARRAYS}")
-    return run_in_jax(call, *arrays) if results is None else [results[n] for n in call.results]
+    if results is None:
+        return run_in_jax(call, *arrays)
+    parts = origins.scatter(results)
+    return [parts[name] for name in call.results]
 
 
 def _launches(
-    call: Call, types: Sequence[Shaped]
+    call: Call, types: Sequence[ShapedArray]
 ) -> list[tuple[Task, Mapping[str, Shaped], Mapping[str, Shaped]]]:
     """Returns the task, operands and results of each custom call that the call becomes."""
     launches: list[tuple[Task, Mapping[str, Shaped], Mapping[str, Shaped]]] = []
 
     def record(inner: Call, operands: Arrays) -> Arrays:
-        shape, written = shape_of_x(operands), {n: inner.task.type_of(n) for n in inner.results}
-        results = {name: jnp.zeros(t.shape(shape), t.dtype) for name, t in written.items()}
-        typed = ({n: jax.typeof(a) for n, a in arrays.items()} for arrays in (operands, results))
-        launches.append((inner.task, next(typed), next(typed)))
-        return results
+        inner = dataclasses.replace(inner, operands=tuple(operands))
+        read = [*map(jax.typeof, operands.values())]
+        written = inner.result_types(read)
+        wholes = inner.whole_types(inner.operands, read), inner.whole_types(inner.results, written)
+        launches.append((inner.task, *wholes))
+        return {n: jnp.zeros(t.shape, t.dtype) for n, t in zip(inner.results, written, strict=True)}
 
     bare = [jax.ShapeDtypeStruct(t.shape, t.dtype) for t in types]
     free = dataclasses.replace(call, demands_kernel=False)

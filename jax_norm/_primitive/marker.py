@@ -22,6 +22,7 @@ from jax_norm._primitive import composite, debugging, upcoming
 from jax_norm._primitive.primitive import drop_unused
 from jax_norm._primitive.run import run_region, sync_of
 from jax_norm._region.geometry import Channels
+from jax_norm._region.moves import part_names
 from jax_norm._region.region import Region
 
 # The frameworks whose `accelerate` is tracing, with None for `fuse` itself. Norms leave markers
@@ -50,14 +51,18 @@ def call_or_mark(region: Region, arrays: Sequence[jax.Array]) -> list[jax.Array]
 
 
 def region_of(eqn: jax.extend.core.JaxprEqn) -> Region | None:
-    """Returns the equation's region, or None if it is no marker."""
-    return eqn.params["region"] if eqn.primitive is primitive else None
+    """Returns the equation's region, or None if it is no marker.
+
+    One with moves is final, so it counts as none.
+    """
+    is_open = eqn.primitive is primitive and not eqn.params["region"].moves
+    return eqn.params["region"] if is_open else None
 
 
 def expand(*arrays: jax.Array, region: Region) -> list[jax.Array]:
     """Makes the call that a marker stands for."""
     region = decided(region, arrays[0].dtype, Occasion.UNSEEN)
-    return run_region(region, dict(zip(region.operand_names, arrays, strict=True)))
+    return run_region(region, dict(zip(region.array_names, arrays, strict=True)))
 
 
 def trace_what_is_used(region: Region, arrays: Sequence[Any]) -> tuple[Any, Any]:
@@ -89,8 +94,9 @@ def _batch(axis: Any, arrays: Sequence[jax.Array], dims: Sequence[Any], *, regio
     is_synced = axis.name in region.axis_names
     if not is_synced and all(dim is None for dim in dims):
         return primitive.bind(*arrays, region=region), [None] * len(region.results)
-    names, mesh_axes = region.operand_names, axis.explicit_mesh_axis
+    names, mesh_axes = region.array_names, axis.explicit_mesh_axis
     mapped = {"x", *(name for name, dim in zip(names, dims, strict=True) if dim is not None)}
+    mapped.update(part_names(dict(region.moves), dict(region.moves)))
     arrays = [
         batching.bdim_at_front(array, dim, axis.size, mesh_axes) if name in mapped else array
         for name, array, dim in zip(names, arrays, dims, strict=True)
@@ -117,7 +123,7 @@ def _batch_over_synced_axis(
         whole = region.with_first_axis(geometry, axis.size, mapped, axis.explicit_mesh_axis)
         if _is_generated(region, arrays) or not _is_generated(whole, arrays):
             return primitive.bind(*arrays, region=whole), out
-    dims = tuple(0 if name in mapped else None for name in region.operand_names)
+    dims = tuple(0 if name in mapped else None for name in region.array_names)
     run = functools.partial(expand, region=region)
     return jax.vmap(run, dims, out, axis.name, axis.size)(*arrays), out
 

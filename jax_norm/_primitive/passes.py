@@ -5,17 +5,18 @@ import functools
 
 import jax
 
-from jax_norm._backends.backend import Backend, Directions, Request
+from jax_norm._backends.backend import Backend, Directions, Request, RunTask
 from jax_norm._backends.task import ArrayType, RowSkeleton, SlabSkeleton, Task
 from jax_norm._cost.estimates import fits_a_block
-from jax_norm._primitive import sharding
+from jax_norm._primitive import primitive, sharding
 from jax_norm._primitive.call import Call
 from jax_norm._primitive.gradient import with_gradient
-from jax_norm._primitive.primitive import bind
+from jax_norm._primitive.origins import Origins
 from jax_norm._primitive.split import run_split
 from jax_norm._region import varying
 from jax_norm._region.arrays import Arrays, Names
 from jax_norm._region.backward import gradient_name
+from jax_norm._region.moves import Moves, whole_names
 from jax_norm._region.pool import Pool
 from jax_norm._region.program import Span, needed_for
 from jax_norm._region.region import Computation
@@ -23,31 +24,60 @@ from jax_norm._region.sync import Sync
 
 
 class Passes:
-    """The two directions of a region. As it stands, it serves the row skeleton."""
+    """The two directions of a region. As it stands, it serves the row skeleton.
+
+    It is made for whole `inputs`. Where those or its results have `moves`, it is called with their
+    parts, and gives and keeps parts.
+    """
 
     def __init__(
-        self, backend: Backend, computation: Computation, inputs: Arrays, demands_kernel: bool
+        self,
+        backend: Backend,
+        computation: Computation,
+        inputs: Arrays,
+        moves: Moves,
+        demands_kernel: bool,
     ) -> None:
         self.backend, self.computation, self.demands_kernel = backend, computation, demands_kernel
         self.shape, self.devices = inputs["x"].shape, sharding.count_devices(inputs["x"])
         self.types = self._types_of(inputs)
+        self.moves = {**moves, **{gradient_name(name): move for name, move in moves.items()}}
         self.sync: Sync | None = None
 
     def __call__(self, inputs: Arrays) -> Arrays:
-        mapped_axes = self.sync.mapped_axes if self.sync else ()
-        return with_gradient(self._forward, self._backward, mapped_axes)(inputs)
+        def forward(inputs: Arrays, wanted: Names) -> tuple[Arrays, Arrays]:
+            origins = Origins(self.moves)
+            results, kept = self._forward(origins, origins.gather(inputs), whole_names(wanted))
+            return origins.scatter(results), origins.scatter(kept)
+
+        def backward(kept: Arrays, gradients: Arrays, wanted: Names) -> Arrays:
+            origins = Origins(self.moves)
+            wholes = origins.gather(kept), origins.gather(gradients)
+            parts = origins.scatter(self._backward(origins, *wholes, whole_names(wanted)))
+            return {name: parts[name] for name in wanted}
+
+        return with_gradient(forward, backward, self.sync.mapped_axes if self.sync else ())(inputs)
 
     def _skeleton(self, wanted: Names) -> tuple[RowSkeleton | SlabSkeleton, Pool]:
         return RowSkeleton(), Pool()
 
     def _run(
-        self, pool: Pool, task: Task, operands: Arrays, gradients: Arrays, results: Names
+        self,
+        bind: RunTask,
+        pool: Pool,
+        task: Task,
+        operands: Arrays,
+        gradients: Arrays,
+        results: Names,
     ) -> Arrays:
-        return self._bind(task, operands, gradients, results)
+        return bind(task, operands, gradients, results)
 
-    def _bind(self, task: Task, operands: Arrays, gradients: Arrays, results: Names) -> Arrays:
-        call = Call(task, (), results, self.demands_kernel, linear=tuple(gradients))
-        return bind(call, operands | gradients)
+    def _runner(self, origins: Origins, pool: Pool) -> RunTask:
+        def bind(task: Task, operands: Arrays, gradients: Arrays, results: Names) -> Arrays:
+            call = Call(task, (), results, self.demands_kernel, linear=tuple(gradients))
+            return origins.bind(primitive.bind, call, operands | gradients)
+
+        return functools.partial(self._run, bind, pool)
 
     def _types_of(self, arrays: Arrays) -> dict[str, ArrayType]:
         return {name: ArrayType.of(a.dtype, a.shape, self.shape) for name, a in arrays.items()}
@@ -59,12 +89,12 @@ class Passes:
         )
         return request, self.backend.directions(request)
 
-    def _forward(self, inputs: Arrays, wanted: Names) -> tuple[Arrays, Arrays]:
+    def _forward(self, origins: Origins, inputs: Arrays, wanted: Names) -> tuple[Arrays, Arrays]:
         request, (program, _, types, needed) = self._directions(wanted)
         task = Task(
             self.backend, request.skeleton, program, tuple(types.items()), is_backward=False
         )
-        run = functools.partial(self._run, request.pool)
+        run = self._runner(origins, request.pool)
         results = self.backend.call(task, {"x": inputs["x"]} | inputs, {}, tuple(types), run)
         kept = {name: array for name, array in (inputs | results).items() if name in needed}
         unpacked = (a for name, a in kept.items() if not task.packing_of(name))
@@ -72,7 +102,7 @@ class Passes:
             kept["x"] = inputs["x"]  # It only gives backward its shape.
         return {name: results[name] for name, _ in self.computation.dtypes}, kept
 
-    def _backward(self, kept: Arrays, gradients: Arrays, wanted: Names) -> Arrays:
+    def _backward(self, origins: Origins, kept: Arrays, gradients: Arrays, wanted: Names) -> Arrays:
         request, (_, program, forward_types, _) = self._directions(wanted)
         given = {gradient_name(name): gradients[name] for name in request.given}
         types, nodes = self._types_of(given), dict(program.results)
@@ -98,7 +128,7 @@ class Passes:
                 n for n, array in kept.items() if array.shape == self.shape and n not in packed
             ]
             first = "x" if "x" in whole else whole[0]
-            run = functools.partial(self._run, request.pool)
+            run = self._runner(origins, request.pool)
             results |= self.backend.call(
                 task, {first: kept[first]} | kept, given, tuple(written), run
             )
@@ -113,11 +143,12 @@ class SlabPasses(Passes):
         backend: Backend,
         computation: Computation,
         inputs: Arrays,
+        moves: Moves,
         demands_kernel: bool,
         group: int | None,
         sync: Sync | None,
     ) -> None:
-        super().__init__(backend, computation, inputs, demands_kernel)
+        super().__init__(backend, computation, inputs, moves, demands_kernel)
         self.group, self.sync = group, sync
 
     def _skeleton(self, wanted: Names) -> tuple[SlabSkeleton, Pool]:
@@ -133,13 +164,19 @@ class SlabPasses(Passes):
         return SlabSkeleton(outer_axes, pool.group, measures), pool
 
     def _run(
-        self, pool: Pool, task: Task, operands: Arrays, gradients: Arrays, results: Names
+        self,
+        bind: RunTask,
+        pool: Pool,
+        task: Task,
+        operands: Arrays,
+        gradients: Arrays,
+        results: Names,
     ) -> Arrays:
         if self._pools_in_kernel(pool):
-            return self._bind(task, operands, gradients, results)
+            return bind(task, operands, gradients, results)
         x = next(iter(operands.values()))
         shares = {name: self._share(pool, task, name, a, x) for name, a in gradients.items()}
-        return run_split(self._bind, pool, task, operands, shares, results)
+        return run_split(bind, pool, task, operands, shares, results)
 
     def _share(
         self, pool: Pool, task: Task, name: str, gradient: jax.Array, x: jax.Array

@@ -16,7 +16,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
 from jax_norm._primitive import debugging, lowering, taylor, upcoming
-from jax_norm._primitive.call import Call, run_in_jax
+from jax_norm._primitive.call import Call, run_in_jax, run_on_wholes
 from jax_norm._region import varying
 from jax_norm._region.arrays import Arrays
 
@@ -73,7 +73,7 @@ def _result_types(*types: ShapedArray, call: Call) -> list[ShapedArray]:
     # This is checked for each call, not once for the norm, because vmap makes calls larger.
     if call.demands_kernel and (limit := lowering.exceeded_limit(call, types)):
         raise ValueError(f"implementation='cuda' has no kernel for {limit}")
-    return [call.task.type_of(name).aval(types[0]) for name in call.results]
+    return call.result_types(types)
 
 
 def _batch(
@@ -82,6 +82,9 @@ def _batch(
     """Gives every array a first axis. Of those that are not mapped, it copies only x and bits."""
     if all(dim is None for dim in dims):
         return primitive.bind(*arrays, call=call), [None] * len(call.results)
+    if call.task.moves:
+        run = functools.partial(run_on_wholes, bind, call)
+        return jax.vmap(run, tuple(dims))(*arrays), [0] * len(call.results)
     operands, varying_names = {}, {*call.results}
     for name, array, dim in zip(call.operands, arrays, dims, strict=True):
         if dim is None and name != call.operands[0] and not call.task.packing_of(name):

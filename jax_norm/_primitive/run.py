@@ -15,6 +15,7 @@ from jax_norm._region.arrays import Arrays, fill
 from jax_norm._region.dropout import SEEDS
 from jax_norm._region.evaluate import evaluate
 from jax_norm._region.geometry import Channels, collapse, restore, runs_on_rows
+from jax_norm._region.moves import gather_all, part_name, whole_name
 from jax_norm._region.pairs import join
 from jax_norm._region.region import Placement, Region, Result
 from jax_norm._region.sync import Sync
@@ -55,21 +56,27 @@ def _run_in_jax(region: Region, sync: Sync | None, arrays: Arrays) -> list[jax.A
     return [_as_result(r, _filled(region, r, values[r.name])) for r in region.results]
 
 
-def _run_on_kernels(region: Region, sync: Sync | None, arrays: Arrays) -> list[jax.Array]:
-    geometry, shape, inputs = region.geometry, region.shape, _placed(region, arrays)
+def _run_on_kernels(region: Region, sync: Sync | None, parts: Arrays) -> list[jax.Array]:
+    geometry, shape, arrays = region.geometry, region.shape, gather_all(dict(region.moves), parts)
+    inputs = _placed(region, arrays)
     assignment = assign(region, tuple(arrays[name].dtype for name in region.operand_names))
     collapsed = assignment.inputs({n: collapse(geometry, a, shape) for n, a in inputs.items()})
+    moves = {name: move.reshaped(collapsed["x"].shape) for name, move in region.moves}
+    moved = {name: array for name, array in parts.items() if whole_name(name) in moves}
     # Outside the custom rule, so that JAX sums the gradients of what the devices share.
-    collapsed = varying.unify(collapsed, also=region.axis_names)
-    how = assignment.backend, assignment.computation, collapsed, region.implementation == "cuda"
+    unified = varying.unify(collapsed | moved, also=region.axis_names)
+    demands_kernel = region.implementation == "cuda"
+    how = assignment.backend, assignment.computation, collapsed, moves, demands_kernel
     alone = sync if sync and sync.is_alone else None  # One device needs no split kernels.
     if isinstance(geometry, Channels) and not runs_on_rows(geometry):
-        values = SlabPasses(*how, geometry.group, None if alone else sync)(collapsed)
+        values = SlabPasses(*how, geometry.group, None if alone else sync)(unified)
     else:
-        values = Passes(*how)(collapsed)
+        values = Passes(*how)(unified)
 
     def finished(result: Result) -> jax.Array:
-        value = values[assignment.results[result.name]]
+        value = values[part_name(assignment.results[result.name], result.part)]
+        if result.name in moves:
+            return value.astype(result.dtype)
         if result.max_axes is not None:
             return _maximum(region, result, value, inputs)
         if result.is_moment:  # A psum over one device only gives it the type of a synced moment.

@@ -6,8 +6,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from jax_norm._region.arrays import FLOAT32, Shape
+from jax_norm._region.arrays import FLOAT32, Names, Shape
 from jax_norm._region.geometry import Channels, Geometry
+from jax_norm._region.moves import Move, part_names
 from jax_norm._region.program import Program, needed_for, numbered
 
 Implementation = Literal["cuda", "xla"] | None
@@ -91,6 +92,7 @@ class Result(NamedTuple):
       max_axes: For a maximum, the axes of the region's shape that it is taken over.
       sum_axes: The same for a sum over several rows. The program gives that of each row.
       is_moment: Whether it is one of batch norm's `Moments`.
+      part: Which of its parts, if the program's result has a move.
     """
 
     name: str
@@ -100,6 +102,7 @@ class Result(NamedTuple):
     max_axes: Shape | None = None
     is_moment: bool = False
     sum_axes: Shape | None = None
+    part: int = 0
 
 
 class Label(NamedTuple):
@@ -122,6 +125,7 @@ class Region:
       reason: Why it takes the JAX path, if it does.
       warning: Why it could not take more neighbours, which a GPU's user should hear.
       remarks: For `explain`, why its nearest neighbours are left to XLA.
+      moves: The name and the move of each array of x's size that lies in memory as parts.
     """
 
     computation: Computation
@@ -135,6 +139,7 @@ class Region:
     reason: str | None = None
     warning: str | None = None
     remarks: tuple[str, ...] = ()
+    moves: tuple[tuple[str, Move], ...] = ()
 
     def __repr__(self) -> str:
         names = ", ".join(" + ".join([norm, *fused]) for norm, fused in self.labels)
@@ -147,6 +152,11 @@ class Region:
     @property
     def operand_names(self) -> list[str]:
         return [name for name, _ in self.operands]
+
+    @property
+    def array_names(self) -> Names:
+        """The names of the call's arrays: its operands, or their parts."""
+        return part_names(dict(self.moves), self.operand_names)
 
     @property
     def axis_names(self) -> tuple[Hashable, ...]:
@@ -164,7 +174,8 @@ class Region:
 
         Args:
           geometry: The new geometry. Unless it maps that axis, the moments do not get it.
-          varying: The operands that have the axis. The others are the same along it.
+          varying: The operands that have the axis, as all with a move must. The others are the same
+            along it.
           mesh_axes: The Explicit mesh axes that split it.
         """
 
@@ -188,4 +199,5 @@ class Region:
             geometry=geometry,
             operands=tuple((name, placed(name, old)) for name, old in self.operands),
             results=tuple(r if r.is_moment and is_reduced else longer(r) for r in self.results),
+            moves=tuple((name, move.with_first_axis(size)) for name, move in self.moves),
         )

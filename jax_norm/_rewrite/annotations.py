@@ -49,6 +49,9 @@ class AnnotatedGraph(Graph):
         self._annotations[after] = [*self._annotations.pop(before, []), annotation]
         self._originals[joined] = [*self._originals.pop(source, [source]), annotation]
 
+    def is_annotated(self, var: Any) -> bool:
+        return var in self._annotations
+
     def is_constrained(self, var: Any) -> bool:
         return any(name_of(eqn) == _CONSTRAINT for eqn in self._annotations.get(var, ()))
 

@@ -14,6 +14,7 @@ from jax_norm._rewrite.absorb import Limits, Selection, absorb
 from jax_norm._rewrite.annotations import AnnotatedGraph
 from jax_norm._rewrite.graph import Graph
 from jax_norm._rewrite.limits import fits_a_kernel
+from jax_norm._rewrite.moves.take import take_moves
 from jax_norm._rewrite.steps import StepKind
 from jax_norm._rewrite.translate import Fused, translate
 from jax_norm._rewrite.weigh import weighed
@@ -37,6 +38,7 @@ def fuse_markers(
         functools.partial(_fuse, mapped=mapped),
         shortcuts.join,
         layout.move_channels_last,
+        take_moves,
     ):
         for eqn in graph.eqns():
             if marker.region_of(eqn) and eqn in graph:

@@ -21,7 +21,6 @@ from jax_norm._rewrite.recognise.inline import is_small_jit
 from jax_norm._rewrite.recognise.search import NearMiss, recognise
 from jax_norm._rewrite.softmax.opening import hides_steps
 from jax_norm._rewrite.softmax.search import take_softmaxes
-from jax_norm._rewrite.steps import shape
 
 DIFFERENTIATED = "it was differentiated first: put grad around fuse or accelerate, not inside"
 HAS_OWN_RULES = "it is inside a custom_vjp or custom_jvp, whose own rules run under a gradient"
@@ -58,7 +57,8 @@ def is_norm(eqn: JaxprEqn) -> bool:
     """Returns whether it is a marker, a fold, or the forward kernel of a differentiated norm."""
     if eqn.primitive is not primitive.primitive:
         return eqn.primitive in (marker.primitive, folded.primitive)
-    call, x_shape = eqn.params["call"], shape(eqn.invars[0])
+    call = eqn.params["call"]
+    x_shape, call = call.type_of_x([eqn.invars[0].aval]).shape, call.without_moves()
     gives_only_statistics = all(call.task.is_per_row(name, x_shape) for name in call.results)
     return not (call.task.is_backward or gives_only_statistics)
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from jax_norm._backends.codegen.expressions import Source
+from jax_norm._backends.codegen.maps import needs_of_maps
 from jax_norm._runtime import compiler, extension
 
 _OLDEST = 80
@@ -32,6 +33,7 @@ def start(source: Source, target: extension.Target) -> Callable[[], dict[str, An
             "abi": extension.require().REGION_ABI,
             "architecture": architecture,
             **source.needs,
+            **needs_of_maps(source.buffers),
         }
         return {
             **code,

@@ -2,10 +2,12 @@
 
 import dataclasses
 import enum
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
+from jax_norm._region.moves import Move, Moves, part_names
 from jax_norm._region.program import Program
 
 LEAST_SHARED_BYTES = 99 << 10  # What a block can have on every supported chip.
@@ -26,6 +28,7 @@ class Role(enum.IntEnum):
     REPEATED = 8  # Like POSITION, but with one value for all elements of a slab's vector.
     BITS = 9  # Booleans of x's shape, with a byte for each vector.
     BITS_OUTPUT = 10
+    PART = 11  # A further part of the moved array before it.
 
 
 class Buffer(NamedTuple):
@@ -34,6 +37,16 @@ class Buffer(NamedTuple):
     dtype: np.dtype
     every_row: bool = False  # It is not broadcast along any of x's leading axes.
     runs: int = 2  # The runs of axes along which it varies, if the kernel must find its place.
+    move: Move | None = None
+
+
+def with_parts(buffers: Iterable[Buffer], moves: Moves) -> tuple[Buffer, ...]:
+    """Returns the buffers with their moves, each followed by its further parts."""
+    return tuple(
+        Buffer(name, Role.PART, buffer.dtype) if number else buffer._replace(move=moves.get(name))
+        for buffer in buffers
+        for number, name in enumerate(part_names(moves, [buffer.name]))
+    )
 
 
 @dataclasses.dataclass(frozen=True)

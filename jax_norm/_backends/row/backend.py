@@ -92,8 +92,8 @@ class GeneratedRows(Backend):
         sizes = native.Shape(*map(math.prod, runs), shape[-1])
         return CustomCall(
             "jax_norm_row_region",
-            {name: name for name in operands},
-            {name: name for name in results},
+            task.buffer_names(operands),
+            task.buffer_names(results),
             {},
             lambda: (
                 {"rows_start": np.int32(rows.start), "rows_end": np.int32(rows.stop)} | compiled()

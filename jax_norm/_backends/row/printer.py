@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from jax_norm._backends.codegen.buffers import Role
-from jax_norm._backends.codegen.expressions import Source, literal, type_of
+from jax_norm._backends.codegen.expressions import Source, literal
+from jax_norm._backends.codegen.maps import gap_clearing, map_definitions, type_and_map
 from jax_norm._backends.row.process import before_words, process_lines
 from jax_norm._backends.row.schedule import schedule
 from jax_norm._backends.row.spec import ELEMENTS, RowSpec
@@ -19,6 +20,7 @@ _DTYPES = {"float32": "DType::kF32", "bfloat16": "DType::kBF16", "float16": "DTy
 _TEMPLATE = """#include "device/region/row_op.cuh"
 
 namespace jax_norm::region {{
+{maps}
 
 struct Op : RowBase<row::Variant{{{variant}}}, {buffers}, Plans::{plans}, Threads{{{threads}}}> {{
 using RowBase::RowBase;
@@ -59,9 +61,10 @@ def source_of(spec: RowSpec) -> Source:
     sums = list(spec.with_role(Role.SUM))
     in_shared, in_registers = sums[: spec.shared_sums], sums[spec.shared_sums :]
     parts = {
+        "maps": map_definitions(spec.buffers),
         "members": [f"Values sum{number} = {{}};" for number in in_registers],
         "fetch": _fetch(spec),
-        "start": [*_tables(spec, converts=False)]
+        "start": [*_tables(spec, converts=False), *gap_clearing(spec.buffers)]
         + [f"set_sum({number}, {slots[number]}, Values{{}});" for number in in_shared],
         "prepare": _tables(spec, converts=True),
         "process": process_lines(spec, phases),
@@ -127,6 +130,7 @@ def _fetch(spec: RowSpec) -> Iterator[str]:
         yield f"{method}(row, {number}, {spec.slots[number]});"
     for opening, method in (("if (are_aligned()) {", "elements"), ("} else {", "unaligned")):
         yield opening
-        for number, buffer in spec.with_role(Role.INPUT).items():
-            yield f"fetch_{method}<{type_of(buffer.dtype)}>(row, {number}, {spec.slots[number]});"
+        for number in spec.with_role(Role.INPUT):
+            how = type_and_map(spec.buffers, number)
+            yield f"fetch_{method}<{how}>(row, {number}, {spec.slots[number]});"
     yield "}"

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from jax_norm._backends.codegen.buffers import Role
 from jax_norm._backends.codegen.expressions import expression, literal, type_of, unrounded
+from jax_norm._backends.codegen.maps import type_and_map
 from jax_norm._backends.row.schedule import Exchange, ExchangeKind, Phase
 from jax_norm._backends.row.spec import ELEMENTS, RowSpec
 from jax_norm._region.dropout import Dropout
@@ -195,7 +196,8 @@ class _Process:
             return [], self._each(f"if (row.exists) sum{number}[{{i}}] += {{v}};", value), []
         if value not in self.kept:
             value = unrounded(self.nodes, value, buffer.dtype)
-        store = f"write_elements<{type_of(buffer.dtype)}>(row, {number}, out{number});"
+        how = type_and_map(self.spec.buffers, number)
+        store = f"write_elements<{how}>(row, {number}, out{number});"
         if buffer.role == Role.SUM:
             store = f"if (row.exists) add_to_sum({number}, {slot}, out{number});"
         return [f"Values out{number};"], self._each(f"out{number}[{{i}}] = {{v}};", value), [store]

@@ -12,6 +12,7 @@ from jax_norm._backends.codegen.buffers import (
     BaseSpec,
     Buffer,
     Role,
+    with_parts,
 )
 from jax_norm._backends.codegen.simplify import simplified
 from jax_norm._backends.packing import columns_with_phase
@@ -170,6 +171,7 @@ def spec_of(task: Task, operands: Mapping[str, Shaped], results: Mapping[str, Sh
         for arrays, role in ((operands, operand_role), (results, result_role))
         for name, array in arrays.items()
     )
+    buffers = with_parts(buffers, dict(task.moves))
     width, pairing = shape[-1], program.pairing
     # A vector must not straddle the edge of a half.
     run = math.gcd(width, pairing.columns) // 2 if pairing and not pairing.interleaved else width

@@ -106,8 +106,8 @@ class GeneratedSlabs(Backend):
         channels = math.prod(slabs.channels_shape(shape_of_x(operands)))
         return CustomCall(
             "jax_norm_slab_region",
-            {name: name for name in operands},
-            {name: name for name in results},
+            task.buffer_names(operands),
+            task.buffer_names(results),
             {},
             lambda: {name: np.int32(size) for name, size in sizes.items()} | compiled(),
             extension.require().slab_region_workspace_bytes(pairs, channels),

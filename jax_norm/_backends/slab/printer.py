@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from jax_norm._backends.codegen.buffers import Role
 from jax_norm._backends.codegen.expressions import Source, expression, literal, type_of, unrounded
+from jax_norm._backends.codegen.maps import gap_clearing, map_definitions, type_and_map
 from jax_norm._backends.slab.carry import SPARE_BYTES, Carried, choose_carried
 from jax_norm._backends.slab.spec import STREAMED, SlabSpec
 from jax_norm._region.program import POOLS, Span
@@ -24,6 +25,7 @@ _REDUCTIONS = {"row_sum": "sum({})", "mean": "mean()", "variance": "variance()",
 _TEMPLATE = """#include "device/region/slab_op.cuh"
 
 namespace jax_norm::region {{
+{maps}
 
 struct Op : SlabBase<slab::Variant<{variant}>, {base}> {{
 using SlabBase::SlabBase;
@@ -83,10 +85,11 @@ __device__ void apply(Fusion, SharedAddress tile, SharedAddress late_tile, Place
 def source_of(spec: SlabSpec) -> Source:
     op, element = _Op(spec), "float" if spec.widest_input_bytes == 4 else "bfloat16"
     first, second = map(spec.per_channel, spec.passes)
-    begin = [*op.derive(waiting=False), *op.share(0, first)]
+    begin = [*op.derive(waiting=False), *op.share(0, first), *gap_clearing(spec.buffers)]
     derive = [*op.derive(waiting=True)]
     prepare = [*derive, *op.share(1, [number for number in second if number not in first])]
     parts = {
+        "maps": map_definitions(spec.buffers),
         "fetch": op.fetch(late=False),
         "fetch_late": op.fetch(late=True),
         "prefetch": op.prefetch(),
@@ -198,9 +201,9 @@ class _Op:
             yield f"fetch_{self._method(number)}(fusion, {number}, {slot}, tile, at, policy);"
 
     def prefetch(self) -> Iterator[str]:
-        for number, buffer in self.spec.with_role(Role.INPUT).items():
+        for number in self.spec.with_role(Role.INPUT):
             if not self.spec.is_late(number):
-                yield f"prefetch_elements<{type_of(buffer.dtype)}>({number}, offset);"
+                yield f"prefetch_{self._method(number)}({number}, offset);"
 
     def first_pass(self) -> Iterator[str]:
         spec, before, after = self.spec, [], []
@@ -294,7 +297,7 @@ class _Op:
         if buffer.role in (Role.BITS, Role.BITS_OUTPUT):
             return "bits"
         if buffer.role in (Role.INPUT, Role.OUTPUT):
-            return f"elements<{type_of(buffer.dtype)}>"
+            return f"elements<{type_and_map(self.spec.buffers, number)}>"
         return f"position<{type_of(buffer.dtype)}, {self.spec.elements(number)}, {buffer.runs}>"
 
     def _kind(self, number: int) -> str:

@@ -18,6 +18,7 @@ from jax_norm._backends.codegen.buffers import (
     BaseSpec,
     Buffer,
     Role,
+    with_parts,
 )
 from jax_norm._backends.codegen.simplify import simplified
 from jax_norm._backends.packing import vector_axis
@@ -171,6 +172,7 @@ def spec_of(
         for arrays, role in ((operands, operand_role), (results, result_role))
         for name, array in arrays.items()
     )
+    buffers = with_parts(buffers, dict(task.moves))
     gradients = frozenset(n for n, t in task.types if n in operands and not t.packing)
     spec, copies = SlabSpec(program, buffers, 8, shape[-1] > 1, False, gradients), 1
     if (bits := {**operands, **results}.get(BITS)) is not None:

@@ -43,8 +43,8 @@ class Place(NamedTuple):
 
     def module_of(self, eqn: JaxprEqn) -> str:
         """Returns its module's path. Where modules have no names, returns its scale's path."""
-        region = marker.region_of(eqn)
-        operands = dict(zip(region.operand_names, eqn.invars, strict=True)) if region else {}
+        names = eqn.params["region"].array_names if eqn.primitive is marker.primitive else ()
+        operands = dict(zip(names, eqn.invars, strict=False))
         parameter = operands.get("scale", operands.get("bias"))
         return "/".join([*self.scopes, *_scopes_of(eqn)]) or self._path_of(parameter)
 

@@ -47,7 +47,8 @@ def _rows_in(jaxpr: Any, place: Place, verdicts: list[Verdict], is_hidden: bool)
         if eqn.primitive is folded.primitive:
             row = _row(eqn, place, "batch_norm_inference", eqn.outvars[0], "folded")
             yield dataclasses.replace(row, reason=_FOLDED.format(_product_in(eqn)))
-        elif region := marker.region_of(eqn):
+        elif eqn.primitive is marker.primitive:
+            region = eqn.params["region"]
             yield from _rows_of_marker(graph, eqn, region, place, verdicts, is_hidden)
         elif is_norm(eqn):
             path, reason = _path([eqn], [DIFFERENTIATED], verdicts)
@@ -128,7 +129,7 @@ def _path(
     """Returns the path and the reason for a norm that is these equations."""
     for eqn in (eqn for eqn in eqns if eqn.primitive is primitive.primitive):
         call, types = eqn.params["call"], [cast(ShapedArray, var.aval) for var in eqn.invars]
-        backend, x = type(call.task.backend), types[0]
+        backend, x = type(call.task.backend), call.type_of_x(types)
         if backend.is_generated and (unavailable := compiler.why_unavailable()):
             return "JAX", unavailable
         if obstacle := lowering.obstacle(call, types):

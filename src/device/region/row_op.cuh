@@ -6,6 +6,7 @@
 
 #include "device/parts/bytes.cuh"
 #include "device/region/args.h"
+#include "device/region/moves.cuh"
 #include "device/row/dropout.cuh"
 #include "device/row/kernel.cuh"
 
@@ -68,15 +69,16 @@ class RowBase {
   // Whether all of them, and all arrays that are read by position, start on a whole vector.
   __device__ bool are_aligned() const { return context_.plan.variant.aligned; }
 
-  template <class T>
+  template <class T, class Map = InOrder>
   __device__ void fetch_elements(const Row& row, int buffer, int slot) const {
-    row.fragment.fetch(row.buffer + slot, data<T>(buffer) + row.offset, row.valid(), later_use());
+    const auto from = pointer_to<T, Map>(args_.buffers + buffer, row.offset);
+    row.fragment.template fetch<T>(row.buffer + slot, from, row.valid(), later_use());
   }
 
   // Slices that start inside a vector are rare, so this is written to be small rather than fast.
-  template <class T>
+  template <class T, class Map = InOrder>
   __device__ void fetch_unaligned(const Row& row, int buffer, int slot) const {
-    const T* from = data<T>(buffer) + row.offset - row.fragment.first;
+    const auto from = pointer_to<T, Map>(args_.buffers + buffer, row.offset - row.fragment.first);
 #pragma unroll 1
     for (int byte = 0; byte < row::kElements * sizeof(T); ++byte) {
       const int i = byte / sizeof(T);
@@ -94,9 +96,15 @@ class RowBase {
     row.fragment.clear_foreign(values);
   }
 
-  template <class T>
+  template <class T, class Map = InOrder>
   __device__ void write_elements(const Row& row, int buffer, const Values& values) const {
-    if (row.exists) row.fragment.write(data<T>(buffer) + row.offset, row.fragment.valid, values);
+    const auto to = pointer_to<T, Map>(args_.buffers + buffer, row.offset);
+    if (row.exists) row.fragment.template write<T>(to, row.fragment.valid, values);
+  }
+
+  template <class T, uint32_t... kSizes>
+  __device__ void clear_gap(int buffer) const {
+    clear_blocks<T, kSizes...>(args_.buffers[buffer]);
   }
 
   // Arrays with one float for each row, or for several rows. A segment's first thread copies them

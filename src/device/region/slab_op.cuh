@@ -8,6 +8,7 @@
 #include "device/parts/bytes.cuh"
 #include "device/parts/elementwise.cuh"
 #include "device/region/args.h"
+#include "device/region/moves.cuh"
 #include "device/slab/carried_vector.cuh"
 #include "device/slab/kernel.cuh"
 #include "device/slab/variant.cuh"
@@ -31,7 +32,10 @@ class SlabBase : public Variant {
   float counts[kChannels] = {};
 
   __device__ SlabBase(const Args& args, const slab::Plan& plan, const slab::Walk& walk)
-      : args_(args), plan_(plan), is_first_block_(walk.block_in_slab == 0) {}
+      : args_(args),
+        plan_(plan),
+        is_first_block_(walk.block_in_slab == 0),
+        is_first_round_(walk.round == 0) {}
 
   // The source is already special to one region, so only the addresses are left to run time.
   struct Fusion {
@@ -64,16 +68,17 @@ class SlabBase : public Variant {
  protected:
   // Arrays of x's size.
 
-  template <class T>
+  template <class T, class Map = InOrder>
   __device__ void fetch_elements(Fusion fusion, int buffer, int slot, SharedAddress tile, Place at,
                                  CachePolicy policy) const {
-    input<T, V>(buffer, slot).fetch(tile, at.offset, policy, at.end, fusion.aligned);
+    elements<T, Map>(buffer, slot, at.offset)
+        .fetch(tile, at.offset, policy, at.end, fusion.aligned);
   }
 
-  template <class T>
+  template <class T, class Map = InOrder>
   __device__ void read_elements(int buffer, int slot, SharedAddress tile, Place at,
                                 Values& values) const {
-    input<T, V>(buffer, slot).read(tile, at.offset, values);
+    elements<T, Map>(buffer, slot, at.offset).read(tile, at.offset, values);
   }
 
   // Leaves values for the second pass, in the place of an input whose type holds them exactly.
@@ -82,14 +87,19 @@ class SlabBase : public Variant {
     input<T, V>(0, slot).overwrite(tile, values);
   }
 
-  template <class T>
+  template <class T, class Map = InOrder>
   __device__ void prefetch_elements(int buffer, int64_t offset) const {
-    input<T, V>(buffer, 0).prefetch_to_l2(offset);
+    elements<T, Map>(buffer, 0, offset).prefetch_to_l2(offset);
   }
 
-  template <class T>
+  template <class T, class Map = InOrder>
   __device__ void write_elements(int buffer, Place at, const Values& values) const {
-    at.template write<T>(data<T>(buffer), values);
+    at.template write<T>(origin<T, Map>(buffer, at.offset), values);
+  }
+
+  template <class T, uint32_t... kSizes>
+  __device__ void clear_gap(int buffer) const {
+    if (is_first_round_) clear_blocks<T, kSizes...>(args_.buffers[buffer]);
   }
 
   // Smaller arrays that vary among a channel's positions. One has N = V values for a vector, or
@@ -204,6 +214,18 @@ class SlabBase : public Variant {
     return static_cast<T*>(args_.buffers[buffer].array.data);
   }
 
+  // Where the array would start, if all of it were in order around the vector at that offset.
+  template <class T, class Map>
+  __device__ T* origin(int buffer, int64_t offset) const {
+    if constexpr (kIsSame<Map, InOrder>) return data<T>(buffer);
+    return pointer_to<T, Map>(args_.buffers + buffer, offset) + 0 - offset;
+  }
+
+  template <class T, class Map>
+  __device__ slab::TileInput<T, V> elements(int buffer, int slot, int64_t offset) const {
+    return {origin<T, Map>(buffer, offset), slot};
+  }
+
   template <class T, int N>
   __device__ slab::TileInput<T, N> input(int buffer, int slot) const {
     return {data<T>(buffer), slot};
@@ -222,7 +244,7 @@ class SlabBase : public Variant {
 
   const Args& args_;
   const slab::Plan& plan_;
-  bool is_first_block_;
+  bool is_first_block_, is_first_round_;
   Totals totals_ = {};
 };
 

@@ -32,7 +32,7 @@ class Tables {
     if (!parameter.data || place_.row_in_block != 0 || is_ragged()) return;
     with_type(parameter.dtype, [&]<class T>(T) {
       const T* from = static_cast<const T*>(parameter.data) + start_ + fragment_.first;
-      fragment_.fetch(table(parameter), from, fragment_.valid);
+      fragment_.template fetch<T>(table(parameter), from, fragment_.valid);
     });
   }
 

@@ -133,9 +133,9 @@ struct Fragment {
   }
 
   // Starts copying the elements up to the last one in `flags`, and fills the rest with zeros.
-  // `from` points to the fragment's first element. The cache policy is optional.
-  template <class T, class... Policy>
-  __device__ void fetch(SharedAddress to, const T* from, Flags flags, Policy... policy) const {
+  // `from` plus a vector's offset points to that vector. The cache policy is optional.
+  template <class T, class Pointer, class... Policy>
+  __device__ void fetch(SharedAddress to, Pointer from, Flags flags, Policy... policy) const {
     constexpr int kVectorBytes = V * sizeof(T), kCopyBytes = kVectorBytes < 16 ? kVectorBytes : 16;
 #pragma unroll
     for (int k = 0; k < kVectors; ++k) {
@@ -170,9 +170,9 @@ struct Fragment {
     }
   }
 
-  // Writes the elements in `flags`. `to` is the first element.
-  template <class T>
-  __device__ void write(T* to, Flags flags, const Values& values) const {
+  // Writes the elements in `flags`. `to` plus a vector's offset points to that vector.
+  template <class T, class Pointer>
+  __device__ void write(Pointer to, Flags flags, const Values& values) const {
 #pragma unroll
     for (int k = 0; k < kVectors; ++k) {
       const auto& vector = reinterpret_cast<const float (&)[V]>(values[k * V]);
@@ -182,7 +182,7 @@ struct Fragment {
       } else if (K.ragged && present != 0) {
 #pragma unroll
         for (int i = 0; i < V; ++i) {
-          if (present >> i & 1) to[offset(k) + i] = static_cast<T>(vector[i]);
+          if (present >> i & 1) (to + offset(k))[i] = static_cast<T>(vector[i]);
         }
       }
     }

@@ -69,7 +69,7 @@ struct Row {
     with_type<kMayBeFloat>(array.dtype, [&]<class T>(T) {
       const T* from = static_cast<T*>(array.data) + offset;
       if constexpr (K.aligned) {
-        fragment.fetch(buffer + array.slot, from, valid(), policy);
+        fragment.template fetch<T>(buffer + array.slot, from, valid(), policy);
       } else {
         fragment.load(buffer + array.slot, from, valid());
       }
@@ -112,7 +112,7 @@ struct Row {
   __device__ void write(const Array& array, const Values& values) const {
     if (!array.data || !exists) return;
     with_type<kMayBeFloat>(array.dtype, [&]<class T>(T) {
-      fragment.write(static_cast<T*>(array.data) + offset, fragment.valid, values);
+      fragment.template write<T>(static_cast<T*>(array.data) + offset, fragment.valid, values);
     });
   }
 };

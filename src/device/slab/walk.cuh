@@ -28,7 +28,7 @@ struct Cursor {
 
 // One thread's path through one slab.
 struct Walk {
-  int slab_in_round, block_in_slab;
+  int round, slab_in_round, block_in_slab;
   int sample;
   int64_t slab_channel;  // The slab's first channel.
   int channels;  // The slab's channels. A sample's last slab may have fewer, and a missing one 0.
@@ -44,7 +44,8 @@ struct Walk {
 
   // Pass constants for the last two. `across` says that a vector lies across channels, in which
   // case there is one band.
-  __device__ Walk(const Plan& plan, int round, bool across, bool short_lived = false) {
+  __device__ Walk(const Plan& plan, int round, bool across, bool short_lived = false)
+      : round(round) {
     const unsigned thread = computed_here(threadIdx.x);
     // Neighbouring blocks take neighbouring slabs, which share DRAM pages.
     slab_in_round = plan.by_slabs_per_round.remainder(blockIdx.x);

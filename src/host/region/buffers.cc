@@ -14,15 +14,30 @@ std::vector<Described> described_buffers(Call& call) {
   call.require(has_all, "roles", "must have an entry for each buffer");
   if (!has_all) return {};
 
+  // A call with moved arrays lists the elements of each part, and 0 for its other buffers.
+  const std::optional<Sizes> part_sizes = call.optional_attribute<Sizes>("part_sizes");
+  const Sizes whole = part_sizes ? call.attribute<Sizes>("shape") : buffers[0].dimensions();
+  if (part_sizes && part_sizes->size() != buffers.size()) {
+    call.require(false, "part_sizes", "must have an entry for each buffer");
+    return {};
+  }
+
   std::vector<Described> described;
+  size_t first_part = 0;
   for (size_t i = 0; i < buffers.size(); ++i) {
     const ffi::AnyBuffer& buffer = buffers[i];
-    if (buffer.dimensions().size() != buffers[0].dimensions().size() ||
-        buffer.size_bytes() != buffer.element_count() * bytes[i]) {
+    const int64_t elements = buffer.element_count(), part_size = part_sizes ? (*part_sizes)[i] : 0;
+    const Sizes shape = part_size ? whole : buffer.dimensions();
+    if (shape.size() != whole.size() || buffer.size_bytes() != size_t(elements * bytes[i]) ||
+        (part_size && part_size != elements)) {
       reject_buffer(call, i);
       return {};
     }
-    described.push_back({buffer, roles[i], bytes[i]});
+    const bool is_aligned = reinterpret_cast<uintptr_t>(buffer.untyped_data()) % 16 == 0;
+    const bool is_part = roles[i] == kPart;
+    described.push_back({buffer, shape, is_part ? kUnused : roles[i], bytes[i], is_aligned});
+    if (!is_part) first_part = i;
+    described[first_part].is_aligned &= is_aligned;
   }
   return described;
 }

@@ -15,11 +15,14 @@ using Sizes = ffi::Span<const int64_t>;
 
 constexpr int64_t kMaxRows = 1 << 30;  // RowIndex needs room above a row's index in 31 bits.
 
-struct Described : ffi::AnyBuffer {
+// A moved array's buffer describes the whole array, which has x's shape. Its further parts are
+// buffers too, and count as unused.
+struct Described {
+  ffi::AnyBuffer memory;
+  Sizes shape;
   int64_t role;
   int64_t element_bytes;
-
-  bool is_aligned() const { return reinterpret_cast<uintptr_t>(untyped_data()) % 16 == 0; }
+  bool is_aligned;  // So are its further parts.
 };
 
 // The call's buffers, which then have x's rank and the elements that the kernel was compiled for.

@@ -16,6 +16,7 @@ enum Role {
   kRepeated,
   kBits,
   kBitsOutput,
+  kPart,
 };
 
 }  // namespace jax_norm::region

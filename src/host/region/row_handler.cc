@@ -21,11 +21,11 @@ void read_buffers(Call& call, Args& args, row::Problem& problem) {
   if (buffers.empty()) return;
 
   // The axes from `start` to `end` are the rows that share tables and sums.
-  const Sizes x = buffers[0].dimensions();
+  const Sizes x = buffers[0].shape;
   const int64_t rank = x.size(), start = rank + call.attribute<int32_t>("rows_start"),
                 end = rank + call.attribute<int32_t>("rows_end");
-  const bool has_shape = 0 <= start && start <= end && end < rank &&
-                         buffers[0].element_count() > 0 && product(x, 0, rank - 1) <= kMaxRows;
+  const bool has_shape = 0 <= start && start <= end && end < rank && product(x, 0, rank) > 0 &&
+                         product(x, 0, rank - 1) <= kMaxRows;
   call.require(has_shape, "x", "must have the axes of rows, and from 1 to 2^30 rows");
   if (!has_shape) return;
   const row::Shape shape = problem.shape = {product(x, 0, start), product(x, start, end),
@@ -36,7 +36,7 @@ void read_buffers(Call& call, Args& args, row::Problem& problem) {
 
   for (size_t i = 0; i < buffers.size(); ++i) {
     const Described& buffer = buffers[i];
-    const Sizes own = buffer.dimensions();
+    const Sizes own = buffer.shape;
     const int64_t role = buffer.role;
     const auto rows = row_index(own, x, rank - 1);
     bool fits = rows && kUnused <= role && role <= kSum;
@@ -50,9 +50,9 @@ void read_buffers(Call& call, Args& args, row::Problem& problem) {
       if (role == kTable || role == kSum) fits &= product(own, start, end) == 1;
       if (role == kSum) fits &= own_rows == shape.samples * shape.heads && buffer.element_bytes > 1;
     }
-    const bool is_aligned = buffer.is_aligned();
+    const bool is_aligned = buffer.is_aligned;
     if (role == kSum && row::always_merges_columns(shape)) {
-      call.mark_written_last(buffer.untyped_data());
+      call.mark_written_last(buffer.memory.untyped_data());
     } else if (role == kOutput || role == kSum) {
       fits &= is_aligned;
     }
@@ -63,10 +63,10 @@ void read_buffers(Call& call, Args& args, row::Problem& problem) {
     problem.row_bytes += role == kInput ? buffer.element_bytes : 0;
     problem.tables += role == kTable;
     problem.sums += role == kSum;
-    const DType dtype = buffer.element_type() == ffi::BF16  ? DType::kBF16
-                        : buffer.element_type() == ffi::F16 ? DType::kF16
-                                                            : DType::kF32;
-    args.buffers[i] = {{buffer.untyped_data(), dtype}, *rows};
+    const DType dtype = buffer.memory.element_type() == ffi::BF16  ? DType::kBF16
+                        : buffer.memory.element_type() == ffi::F16 ? DType::kF16
+                                                                   : DType::kF32;
+    args.buffers[i] = {{buffer.memory.untyped_data(), dtype}, *rows};
   }
 }
 

@@ -47,7 +47,7 @@ slab::Problem read_problem(Call& call, slab::Shape shape) {
 // Checks the buffers against their roles, and fills in the kernel's arguments and what it moves.
 void read_buffers(Call& call, const std::vector<Described>& buffers, int first_outer, Args& args,
                   slab::Problem& problem) {
-  const Sizes x = buffers[0].dimensions();
+  const Sizes x = buffers[0].shape;
   const int rank = x.size(), size = problem.vector_size;
   std::vector<int64_t> channels(x.begin(), x.end());  // x's shape without its positions.
   std::fill(channels.begin() + first_outer, channels.end() - 2, 1);
@@ -57,7 +57,7 @@ void read_buffers(Call& call, const std::vector<Described>& buffers, int first_o
 
   for (size_t i = 0; i < buffers.size(); ++i) {
     const Described& buffer = buffers[i];
-    const Sizes own = buffer.dimensions();
+    const Sizes own = buffer.shape;
     std::optional<RowIndex> index = RowIndex{};
     bool fits = false;
     switch (buffer.role) {
@@ -66,7 +66,7 @@ void read_buffers(Call& call, const std::vector<Described>& buffers, int first_o
         fits = own == x;
         break;
       case kOutput:
-        fits = own == x && buffer.is_aligned();
+        fits = own == x && buffer.is_aligned;
         problem.written_bytes += size * buffer.element_bytes;
         break;
       case kPosition:
@@ -78,7 +78,8 @@ void read_buffers(Call& call, const std::vector<Described>& buffers, int first_o
         break;
       case kBits:
       case kBitsOutput:
-        fits = has_whole_vectors && buffer.size_bytes() * size == buffers[0].element_count();
+        fits =
+            has_whole_vectors && int64_t(buffer.memory.size_bytes()) * size == product(x, 0, rank);
         problem.has_flat_mask = true;
         break;
       case kWord:
@@ -88,8 +89,8 @@ void read_buffers(Call& call, const std::vector<Described>& buffers, int first_o
         break;
     }
     if (!fits || !index) return reject_buffer(call, i);
-    if (buffer.role == kInput || buffer.role == kPosition) args.aligned &= buffer.is_aligned();
-    args.buffers[i] = {{buffer.untyped_data()}, *index};
+    if (buffer.role == kInput || buffer.role == kPosition) args.aligned &= buffer.is_aligned;
+    args.buffers[i] = {{buffer.memory.untyped_data()}, *index};
   }
 }
 
@@ -99,9 +100,9 @@ ffi::Error execute(Call& call, cudaStream_t stream) {
   const std::vector<Described> buffers = described_buffers(call);
   if (buffers.empty()) return call.error();
 
-  const Sizes x = buffers[0].dimensions();
+  const Sizes x = buffers[0].shape;
   const int rank = x.size(), first_outer = rank - 2 - bounded(call, "outer_axes", 1, 2);
-  call.require(first_outer >= 0 && buffers[0].element_count() > 0, "x",
+  call.require(first_outer >= 0 && product(x, 0, rank) > 0, "x",
                "must be (..., outer, channels, inner), and not empty");
   if (call.error().failure()) return call.error();
   const slab::Shape shape = {product(x, 0, first_outer), product(x, first_outer, rank - 2),

@@ -1,0 +1,1 @@
+"""Gives a region the moves before its operands and after its results. See _region/moves.py."""

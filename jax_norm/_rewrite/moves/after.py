@@ -1,0 +1,120 @@
+"""Follows a result through the moves that alone read it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from jax.extend.core import JaxprEqn, Var
+
+from jax_norm._region.from_jaxpr import inner_jaxprs
+from jax_norm._region.moves import Move
+from jax_norm._rewrite import steps
+from jax_norm._rewrite.annotations import AnnotatedGraph
+from jax_norm._rewrite.graph import Graph
+from jax_norm._rewrite.moves.chain import Chain, is_reshape, may_pass
+from jax_norm._rewrite.steps import shape
+
+_CONVOLUTION = "conv_general_dilated"
+
+_Edges = Sequence[Sequence[int]]  # For each axis: the elements before, after and between.
+
+
+def chain_after(graph: AnnotatedGraph, norm: JaxprEqn, var: Any, depth: int) -> Chain:
+    """Returns the chain that starts with the variable, with at most so many steps in a row."""
+    if not depth or not graph.has_one_use(var):
+        return Chain.of(var)
+    (eqn,) = graph.users(var)
+    if eqn.invars[0] is not var or not may_pass(graph, norm, eqn, var):
+        return Chain.of(var)
+    if eqn.primitive.name == _CONVOLUTION:
+        return _padding_of(eqn) or Chain.of(var)
+    name = "reshape" if is_reshape(graph, eqn) else "pad" if _zeros(eqn) else eqn.primitive.name
+    if name not in _STEPS or _is_free_for_xla(graph, eqn):
+        return Chain.of(var)
+    results = [chain_after(graph, norm, result, depth - 1) for result in eqn.outvars]
+    move = _STEPS[name](eqn, [result.move for result in results])
+    return Chain.through(eqn, move, results) if move else Chain.of(var)
+
+
+def _is_free_for_xla(graph: Graph, eqn: JaxprEqn) -> bool:
+    """Returns whether what reads the equation's result can take that step itself.
+
+    A product takes its operands' axes in any order, but needs a copy to bring its batch axes to the
+    front. A window pads by itself, but cuDNN's only by the same amount at both ends.
+    """
+    result, edges = eqn.outvars[0], _zeros(eqn)
+    for user in graph.users(result):
+        name = user.primitive.name
+        if name == "dot_general" and eqn.primitive.name == "transpose":
+            batch = user.params["dimension_numbers"][1][user.invars.index(result)]
+            if not batch or sorted(batch) != [*range(len(batch))]:
+                return True
+        elif edges and name == _CONVOLUTION:
+            return all(before == after for before, after, _ in edges)
+        elif edges and name.startswith("reduce_window"):
+            return True
+    return False
+
+
+def _padding_of(convolution: JaxprEqn) -> Chain | None:
+    """Returns the pad that XLA would add before a convolution whose padding differs at its ends.
+
+    A strided one with SAME padding is such. The convolution keeps the part that is even.
+    """
+    params, (image, weights) = convolution.params, convolution.invars
+    even = [min(pair) for pair in params["padding"]]
+    if any(size < 0 for size in even) or any(step != 1 for step in params["lhs_dilation"]):
+        return None
+    start, sizes = [0] * len(shape(image)), [*shape(image)]
+    axes = params["dimension_numbers"].lhs_spec[2:]
+    for axis, (before, after), kept in zip(axes, params["padding"], even, strict=True):
+        start[axis] = before - kept
+        sizes[axis] += int(before + after - 2 * kept)
+    if tuple(sizes) == shape(image):
+        return None
+    padded = Var(image.aval.update(shape=tuple(sizes)))
+    reader = convolution.replace(
+        invars=[padded, weights], params=params | {"padding": tuple((n, n) for n in even)}
+    )
+    return Chain(Move(shape(padded)).sliced(start, shape(image)), [padded], [convolution], [reader])
+
+
+def _zeros(eqn: JaxprEqn) -> _Edges | None:
+    """Returns the edges of a pad that only adds zeros around an array. `jnp.pad` is one too."""
+    pad = eqn
+    if eqn.primitive.name == "jit" and len(eqn.invars) == 2:
+        (jaxpr,) = inner_jaxprs(eqn)
+        names = [inner.primitive.name for inner in jaxpr.eqns]
+        if names[-1:] != ["pad"] or {*names[:-1]} - {"convert_element_type", "pvary"}:
+            return None
+        pad, made = jaxpr.eqns[-1], [jaxpr.invars[1], *(e.outvars[0] for e in jaxpr.eqns[:-1])]
+        is_of_value = all(inner.invars[0] in made for inner in jaxpr.eqns[:-1])
+        if not is_of_value or pad.invars != [jaxpr.invars[0], made[-1]]:
+            return None
+        if [*jaxpr.outvars] != [*pad.outvars]:
+            return None
+    if pad.primitive.name != "pad" or not steps.is_constant(eqn.invars[1]):
+        return None
+    value, edges = steps.value_of_constant(eqn.invars[1]), pad.params["padding_config"]
+    only_adds = all(min(before, after) >= 0 == between for before, after, between in edges)
+    return edges if only_adds and value == 0 and not np.signbit(value.astype(float)) else None
+
+
+def _of_pad(eqn: JaxprEqn, results: list[Move]) -> Move | None:
+    edges = _zeros(eqn)
+    return results[0].sliced([edge[0] for edge in edges], shape(eqn.invars[0])) if edges else None
+
+
+def _of_unstack(eqn: JaxprEqn, results: list[Move]) -> Move:
+    axis, sizes = eqn.params["axis"], results[0].shape
+    return Move.joined([r.reshaped((*sizes[:axis], 1, *sizes[axis:])) for r in results], axis)
+
+
+# Each takes an equation and the moves of its results, and gives that of its input.
+_STEPS: dict[str, Callable[[JaxprEqn, list[Move]], Move | None]] = {
+    "reshape": lambda eqn, moves: moves[0].reshaped(shape(eqn.invars[0])),
+    "transpose": lambda eqn, moves: moves[0].transposed(np.argsort(eqn.params["permutation"])),
+    "pad": _of_pad,
+    "split": lambda eqn, moves: Move.joined(moves, eqn.params["axis"]),
+    "unstack": _of_unstack,
+}

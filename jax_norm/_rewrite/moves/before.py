@@ -1,0 +1,82 @@
+"""Follows an operand back through the moves that made it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from jax.extend.core import JaxprEqn
+
+from jax_norm._region.moves import Move
+from jax_norm._rewrite.annotations import AnnotatedGraph
+from jax_norm._rewrite.moves.chain import Chain, is_reshape, may_pass
+from jax_norm._rewrite.steps import shape
+
+
+class _Below(NamedTuple):
+    """What lies between a variable and the region.
+
+    Attributes:
+      is_private: Whether nothing but the region reads the variable, through those steps.
+      has_slice: Whether one of them is a slice.
+    """
+
+    is_private: bool = True
+    has_slice: bool = False
+
+
+def chain_before(graph: AnnotatedGraph, norm: JaxprEqn, var: Any, depth: int) -> Chain:
+    """Returns the chain that ends in the variable, with at most so many steps in a row."""
+
+    def follow(var: Any, depth: int, below: _Below) -> Chain:
+        eqn = graph.producer(var)
+        if eqn is None or not depth or not may_pass(graph, norm, eqn, var):
+            return Chain.of(var)
+        name = "reshape" if is_reshape(graph, eqn) else eqn.primitive.name
+        below = below._replace(is_private=below.is_private and graph.has_one_use(var))
+        # XLA would write a shared value anyway, unless it is a transpose that only gets sliced.
+        is_free = name == "reshape" or (name == "transpose" and below.has_slice)
+        if name not in _STEPS or not (below.is_private or is_free) or _is_strided(eqn):
+            return Chain.of(var)
+        if name in _SLICES:  # The array that it cuts has other parts, which others may read.
+            below = _Below(is_private=False, has_slice=True)
+        sources = [follow(source, depth - 1, below) for source in eqn.invars]
+        move = _STEPS[name](eqn, eqn.outvars.index(var), [source.move for source in sources])
+        return Chain.through(eqn, move, sources)
+
+    return follow(var, depth, _Below())
+
+
+def _is_strided(eqn: JaxprEqn) -> bool:
+    return any(stride != 1 for stride in eqn.params.get("strides") or ())
+
+
+def _piece(eqn: JaxprEqn, source: Move, start: int, size: int) -> Move:
+    """Returns those elements along the equation's axis."""
+    axis, rank = eqn.params["axis"], len(source.shape)
+    sizes = (*source.shape[:axis], size, *source.shape[axis + 1 :])
+    return source.sliced([start * (i == axis) for i in range(rank)], sizes)
+
+
+def _of_split(eqn: JaxprEqn, index: int, sources: list[Move]) -> Move:
+    sizes = eqn.params["sizes"]
+    return _piece(eqn, sources[0], sum(sizes[:index]), int(sizes[index]))
+
+
+def _of_stack(eqn: JaxprEqn, _: int, sources: list[Move]) -> Move:
+    axis, sizes = eqn.params["axis"], sources[0].shape
+    return Move.joined([s.reshaped((*sizes[:axis], 1, *sizes[axis:])) for s in sources], axis)
+
+
+_SLICES = ("slice", "split", "unstack")
+
+# Each takes an equation, the number of one of its results, and the moves of its inputs.
+_STEPS: dict[str, Callable[[JaxprEqn, int, list[Move]], Move]] = {
+    "reshape": lambda eqn, _, moves: moves[0].reshaped(shape(eqn.outvars[0])),
+    "transpose": lambda eqn, _, moves: moves[0].transposed(eqn.params["permutation"]),
+    "slice": lambda eqn, _, moves: moves[0].sliced(
+        eqn.params["start_indices"], shape(eqn.outvars[0])
+    ),
+    "split": _of_split,
+    "unstack": lambda eqn, i, moves: _piece(eqn, moves[0], i, 1).reshaped(shape(eqn.outvars[i])),
+    "concatenate": lambda eqn, _, moves: Move.joined(moves, eqn.params["dimension"]),
+    "stack": _of_stack,
+}

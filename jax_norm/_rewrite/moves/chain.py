@@ -1,0 +1,55 @@
+"""A chain: equations that only move the elements of one of a region's arrays."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jax.extend.core import JaxprEqn, Var
+
+from jax_norm._region import from_jaxpr
+from jax_norm._region.moves import Move
+from jax_norm._rewrite import steps
+from jax_norm._rewrite.annotations import AnnotatedGraph
+from jax_norm._rewrite.graph import Graph
+
+_RESHAPES = ("reshape", "squeeze", "broadcast_in_dim")
+
+
+class Chain(NamedTuple):
+    """A move, and what it stands for.
+
+    Attributes:
+      parts: The variable of each of the move's parts.
+      eqns: The equations between those and the whole.
+      readers: Equations that take the place of some of those, to read the parts.
+    """
+
+    move: Move
+    parts: list[Any]
+    eqns: list[JaxprEqn]
+    readers: list[JaxprEqn]
+
+    @classmethod
+    def of(cls, var: Any) -> "Chain":
+        """Returns the chain with no steps."""
+        return cls(Move(steps.shape(var)), [var], [], [])
+
+    @classmethod
+    def through(cls, eqn: JaxprEqn, move: Move, chains: Sequence["Chain"]) -> "Chain":
+        """Returns the chain that joins those by the equation."""
+        return cls(
+            move,
+            [var for chain in chains for var in chain.parts],
+            [eqn, *(other for chain in chains for other in chain.eqns)],
+            [reader for chain in chains for reader in chain.readers],
+        )
+
+
+def is_reshape(graph: Graph, eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name in _RESHAPES and steps.step_of(graph, eqn) is not None
+
+
+def may_pass(graph: AnnotatedGraph, norm: JaxprEqn, eqn: JaxprEqn, var: Any) -> bool:
+    """Returns whether a chain may have the equation, where `var` would then no longer exist."""
+    arrays = [v for v in (*eqn.invars, *eqn.outvars) if getattr(v.aval, "shape", ())]
+    is_plain = all(isinstance(v, Var) and not steps.split_axes(v) for v in arrays)
+    return is_plain and not graph.is_annotated(var) and from_jaxpr.have_one_context(eqn, norm)

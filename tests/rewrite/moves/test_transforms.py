@@ -1,0 +1,97 @@
+"""A region with moves composes with every transform."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+from oracles.batch import assert_close, lower_for_cuda
+from oracles.region import WRAPS, check, formula, fused, left_to_xla
+from support.moves import draw, moved_in, normalized
+
+import jax_norm
+
+ARRAYS = draw((4, 4, 6, 4, 64), (4, 4, 6, 4, 64), (64,))
+
+
+def block(kind, norm, x, other, scale):
+    """Its results have its arguments' shapes, for any leading axes."""
+    whole = jnp.concatenate(jnp.broadcast_arrays(x, other), -2)
+    return tuple(jnp.split(normalized(norm, kind, whole, scale), 2, -2))
+
+
+@pytest.mark.parametrize("kind", ["layer", "batch"])
+@pytest.mark.parametrize("name", [name for name in WRAPS if name != "vmap of the scale"])
+def test_around_fuse(path, name, kind):
+    function = functools.partial(block, kind)
+    assert moved_in(fused(function), *ARRAYS) == [(1, 1)]
+    check(function, *ARRAYS, implementation=path, wrap=WRAPS[name], tolerance=1e-4)
+
+
+def loss_of(function):
+    return lambda *arrays: sum(jnp.sin(y).sum() for y in function(*arrays))
+
+
+def test_a_vmap_keeps_the_moves_in_the_kernels():
+    mapped = jax.vmap(fused(functools.partial(block, "layer"), "cuda"), (0, 0, None))
+
+    def step(*arrays):
+        results, pull_back = jax.vjp(mapped, *arrays)
+        return results, pull_back(results)
+
+    assert not left_to_xla(lower_for_cuda(step, *ARRAYS), ARRAYS[0].size)
+
+
+def test_eagerly_and_inside_another_accelerate():
+    function = functools.partial(block, "group")
+    expected = jax.grad(loss_of(functools.partial(function, formula)))(*ARRAYS)
+    assert_close(jax.grad(jax_norm.accelerate(loss_of(fused(function))))(*ARRAYS), expected, 1e-4)
+
+
+@pytest.mark.parametrize("axis", [0, 3], ids=["the batch", "the moved axis"])
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_sharded(axis_type, axis):
+    if (axis_type, axis) == (AxisType.Explicit, 3):
+        pytest.skip("JAX itself refuses to split an Explicit axis")
+    function = functools.partial(block, "layer")
+    expected = jax.grad(loss_of(functools.partial(function, formula)))(*ARRAYS)
+    with jax.set_mesh(jax.make_mesh((2,), ("a",), (axis_type,), devices=jax.devices("cpu")[:2])):
+        x, other = jax.device_put(ARRAYS[:2], P(*[None] * axis, "a"))
+        actual = jax.jit(jax.grad(loss_of(fused(function))))(x, other, ARRAYS[2])
+    assert_close(actual, np.asarray(expected), 1e-4)
+
+
+@pytest.mark.parametrize("outer", ["shard_map", "vmap"])
+def test_a_synced_batch_norm(outer):
+    def on_a_shard(x, other, scale):
+        y, _ = jax_norm.batch_norm(jnp.concatenate([x, other], -2), scale, axis_name="a")
+        return tuple(jnp.split(jnp.tanh(y), 2, -2))
+
+    if outer == "vmap":
+        ours = jax.vmap(jax_norm.fuse(on_a_shard), (0, 0, None), axis_name="a")
+    else:
+        mesh = jax.make_mesh((2,), ("a",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
+        specs = {"in_specs": (P("a"), P("a"), P()), "out_specs": P("a")}
+        ours = jax.shard_map(jax_norm.fuse(on_a_shard), mesh=mesh, **specs)
+    assert moved_in(ours, *ARRAYS) == [(1, 1)]
+    check(functools.partial(block, "batch"), *ARRAYS, program=ours, tolerance=1e-4)
+
+
+def test_a_sharding_constraint_before_the_move_stays():
+    mesh = jax.make_mesh((2,), ("a",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
+
+    def function(x):
+        y = jax.lax.with_sharding_constraint(jax_norm.rms_norm(x), jax.NamedSharding(mesh, P("a")))
+        return y.swapaxes(0, 1)
+
+    assert moved_in(jax_norm.fuse(function), ARRAYS[0]) == [(0, 0)]
+
+
+def test_an_export_is_plain():
+    function = functools.partial(block, "layer")
+    exported = jax.export.export(jax.jit(fused(function)), platforms=["cpu", "cuda"])(*ARRAYS)
+    assert "jax_norm_row" not in exported.mlir_module()
+    assert_close(exported.call(*ARRAYS), function(formula, *ARRAYS))
