@@ -142,8 +142,7 @@ def _lower_function(
 def _without_dead_code(function: Callable[..., Any]) -> Callable[..., Any]:
     def run(*arrays: jax.Array) -> Any:
         closed = jax.make_jaxpr(function)(*arrays)
-        with upcoming.ignoring():
-            jaxpr, _ = pe.dce_jaxpr(closed.jaxpr, True, instantiate=True)
+        jaxpr, _ = pe.dce_jaxpr(closed.jaxpr, True, instantiate=True)
         return jax.core.eval_jaxpr(jaxpr, closed.consts, *arrays)
 
     return run

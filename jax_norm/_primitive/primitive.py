@@ -58,6 +58,13 @@ def jvp_of_moving(
     return jax.jvp(run, ({i: arrays[i] for i in moving},), (moving,))
 
 
+def _drop_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
+    """Leaves an arranged call whole: its kernel writes every result, and every part of each."""
+    if any(used) and rest[-1].params["call"].is_arranged:
+        return [True] * len(rest[-1].invars), rest[-1]
+    return drop_unused("call", _queue_for_compilation, used, *rest)
+
+
 def _queue_for_compilation(call: Call, types: tuple[ShapedArray, ...]) -> None:
     if call.task.backend.is_generated:
         upcoming.note(lowering.start_compiling, call, types)
@@ -136,6 +143,6 @@ batching.fancy_primitive_batchers[primitive] = _batch
 ad.primitive_jvps[primitive] = _jvp
 ad.primitive_transposes[primitive] = _transpose
 taylor.define_as(primitive, lambda *arrays, call: run_in_jax(call, *arrays))
-pe.dce_rules[primitive] = functools.partial(drop_unused, "call", _queue_for_compilation)
+pe.dce_rules[primitive] = _drop_unused
 mlir.register_lowering(primitive, functools.partial(lowering.lower, bind, False))
 mlir.register_lowering(primitive, functools.partial(lowering.lower, bind, True), platform="cuda")

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 
 import jax
+from jax.core import ShapedArray
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_norm._region.arrays import Arrays
@@ -16,9 +17,9 @@ def spec_of(x: jax.Array) -> tuple[Hashable, ...]:
     return (*spec, *[None] * (x.ndim - len(spec)))
 
 
-def count_devices(x: jax.Array) -> int:
+def count_devices(x: ShapedArray) -> int:
     """Returns the number of devices over which XLA may split x, as far as its type tells."""
-    mesh = jax.typeof(x).sharding.mesh
+    mesh = x.sharding.mesh
     return math.prod(size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from oracles.region import cast, draw_gradients, fused, left_to_xla, step
 
 from jax_norm._primitive import marker
 from jax_norm._rewrite.graph import all_eqns
+from jax_norm._runtime import compiler
 
 KINDS = "layer", "rms", "batch", "group", "instance"
 
@@ -37,10 +39,11 @@ def moved_in(function, *arrays):
     return counts
 
 
-def lowered(function, *arrays):
+def lowered(function, *arrays, compiles=True):
     """The number of kernels in forward and backward, and what XLA does to the larger arrays."""
-    ours = fused(function, "cuda")
-    text = lower_for_cuda(functools.partial(step, ours), arrays, draw_gradients(ours, arrays))
+    ours, nothing = fused(function, "cuda"), mock.Mock(result=lambda: b"")
+    with mock.patch.object(compiler, "start", compiler.start if compiles else lambda *_: nothing):
+        text = lower_for_cuda(functools.partial(step, ours), arrays, draw_gradients(ours, arrays))
     return len(re.findall(r"custom_call @jax_norm_", text)), left_to_xla(text, arrays[0].size // 2)
 
 

@@ -89,7 +89,7 @@ def _zeros(eqn: JaxprEqn) -> _Edges | None:
             return None
         pad, made = jaxpr.eqns[-1], [jaxpr.invars[1], *(e.outvars[0] for e in jaxpr.eqns[:-1])]
         is_of_value = all(inner.invars[0] in made for inner in jaxpr.eqns[:-1])
-        if not is_of_value or pad.invars != [jaxpr.invars[0], made[-1]]:
+        if not is_of_value or [*pad.invars] != [jaxpr.invars[0], made[-1]]:
             return None
         if [*jaxpr.outvars] != [*pad.outvars]:
             return None

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
+from jax_norm._primitive import sharding
 from jax_norm._region import from_jaxpr
 from jax_norm._region.moves import Move
 from jax_norm._rewrite import steps
@@ -48,8 +49,13 @@ def is_reshape(graph: Graph, eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in _RESHAPES and steps.step_of(graph, eqn) is not None
 
 
+def is_on_one_device(var: Any) -> bool:
+    """Returns whether its sizes are known, and its type shows no mesh that could split them."""
+    return not steps.is_unsized(var) and sharding.count_devices(var.aval) == 1
+
+
 def may_pass(graph: AnnotatedGraph, norm: JaxprEqn, eqn: JaxprEqn, var: Any) -> bool:
     """Returns whether a chain may have the equation, where `var` would then no longer exist."""
     arrays = [v for v in (*eqn.invars, *eqn.outvars) if getattr(v.aval, "shape", ())]
-    is_plain = all(isinstance(v, Var) and not steps.split_axes(v) for v in arrays)
+    is_plain = all(isinstance(v, Var) and is_on_one_device(v) for v in arrays)
     return is_plain and not graph.is_annotated(var) and from_jaxpr.have_one_context(eqn, norm)

@@ -93,8 +93,7 @@ def _may_have_moves(region: Region) -> bool:
 
 
 def _is_whole(region: Region, var: Any) -> bool:
-    is_plain = steps.dtype(var) in FLOATS and not steps.split_axes(var)
-    return is_plain and steps.size(var) == math.prod(region.shape)
+    return steps.dtype(var) in FLOATS and steps.size(var) == math.prod(region.shape)
 
 
 def _is_worth_reading(move: Move) -> bool:

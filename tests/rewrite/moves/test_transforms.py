@@ -1,11 +1,12 @@
 """A region with moves composes with every transform."""
 
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from oracles.batch import assert_close, lower_for_cuda
@@ -13,6 +14,7 @@ from oracles.region import WRAPS, check, formula, fused, left_to_xla
 from support.moves import draw, moved_in, normalized
 
 import jax_norm
+from jax_norm._primitive import lowering
 
 ARRAYS = draw((4, 4, 6, 4, 64), (4, 4, 6, 4, 64), (64,))
 
@@ -51,17 +53,38 @@ def test_eagerly_and_inside_another_accelerate():
     assert_close(jax.grad(jax_norm.accelerate(loss_of(fused(function))))(*ARRAYS), expected, 1e-4)
 
 
-@pytest.mark.parametrize("axis", [0, 3], ids=["the batch", "the moved axis"])
+def mesh_of_two(axis_type=AxisType.Auto):
+    return jax.make_mesh((2,), ("a",), (axis_type,), devices=jax.devices("cpu")[:2])
+
+
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
-def test_sharded(axis_type, axis):
-    if (axis_type, axis) == (AxisType.Explicit, 3):
-        pytest.skip("JAX itself refuses to split an Explicit axis")
-    function = functools.partial(block, "layer")
-    expected = jax.grad(loss_of(functools.partial(function, formula)))(*ARRAYS)
-    with jax.set_mesh(jax.make_mesh((2,), ("a",), (axis_type,), devices=jax.devices("cpu")[:2])):
-        x, other = jax.device_put(ARRAYS[:2], P(*[None] * axis, "a"))
-        actual = jax.jit(jax.grad(loss_of(fused(function))))(x, other, ARRAYS[2])
-    assert_close(actual, np.asarray(expected), 1e-4)
+def test_arrays_on_a_mesh_keep_their_moves_outside(axis_type):
+    with jax.set_mesh(mesh_of_two(axis_type)):
+        x, other = jax.device_put(ARRAYS[:2], P("a"))
+        assert moved_in(fused(functools.partial(block, "layer")), x, other, ARRAYS[2]) == [(0, 0)]
+
+
+@pytest.mark.parametrize("axis", [0, 3], ids=["the batch", "the moved axis"])
+def test_a_sharding_that_no_type_shows(axis):
+    function, mesh = functools.partial(block, "layer"), mesh_of_two()
+    split = jax.NamedSharding(mesh, P(*[None] * axis, "a"))
+    ours = jax.jit(jax.grad(loss_of(fused(function))), out_shardings=split)
+    with mock.patch.object(lowering, "run_on_wholes", wraps=lowering.run_on_wholes) as on_wholes:
+        actual = ours(*ARRAYS)
+    assert on_wholes.call_count == 2
+    assert_close(actual, jax.grad(loss_of(functools.partial(function, formula)))(*ARRAYS), 1e-4)
+
+
+def test_a_slice_of_an_array_of_a_symbolic_size():
+    def function(x):
+        return jax_norm.layer_norm(jax.lax.slice_in_dim(x, x.shape[1] - 2, x.shape[1], axis=1))
+
+    x = ARRAYS[0]
+    shape = jax.export.symbolic_shape("4, n, 6, 4, 64", constraints=["n >= 2"])
+    exported = jax.export.export(jax.jit(jax_norm.fuse(function)))(
+        jax.ShapeDtypeStruct(shape, x.dtype)
+    )
+    assert_close(exported.call(x), function(x))
 
 
 @pytest.mark.parametrize("outer", ["shard_map", "vmap"])
@@ -73,19 +96,15 @@ def test_a_synced_batch_norm(outer):
     if outer == "vmap":
         ours = jax.vmap(jax_norm.fuse(on_a_shard), (0, 0, None), axis_name="a")
     else:
-        mesh = jax.make_mesh((2,), ("a",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
         specs = {"in_specs": (P("a"), P("a"), P()), "out_specs": P("a")}
-        ours = jax.shard_map(jax_norm.fuse(on_a_shard), mesh=mesh, **specs)
+        ours = jax.shard_map(jax_norm.fuse(on_a_shard), mesh=mesh_of_two(), **specs)
     assert moved_in(ours, *ARRAYS) == [(1, 1)]
     check(functools.partial(block, "batch"), *ARRAYS, program=ours, tolerance=1e-4)
 
 
-def test_a_sharding_constraint_before_the_move_stays():
-    mesh = jax.make_mesh((2,), ("a",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
-
+def test_a_named_value_stays_whole():
     def function(x):
-        y = jax.lax.with_sharding_constraint(jax_norm.rms_norm(x), jax.NamedSharding(mesh, P("a")))
-        return y.swapaxes(0, 1)
+        return checkpoint_name(jax_norm.rms_norm(x), "y").swapaxes(0, 1)
 
     assert moved_in(jax_norm.fuse(function), ARRAYS[0]) == [(0, 0)]
 

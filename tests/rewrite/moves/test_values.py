@@ -93,6 +93,11 @@ HARD = {
         [X, S],
         [(0, 1)],
     ),
+    "one part needs no gradient": (
+        beside(lambda x, other: joined(jax.lax.stop_gradient(x), other)),
+        [HALF, HALF, S],
+        [(1, 0)],
+    ),
     "one array twice": (beside(lambda x: joined(x, x)), [HALF, S], [(1, 0)]),
     "overlapping slices": (overlapping, [WIDE, S], [(1, 0), (1, 0)]),
     "a part is a result too": (and_a_part, [HALF, HALF, S], [(1, 0)]),
@@ -127,11 +132,10 @@ def test_hard_cases(path, name):
     check(function, *arrays, implementation=path)
 
 
-def test_only_some_parts_need_a_gradient(path):
-    def before(x, other):
-        return joined(jax.lax.stop_gradient(x), other)
-
-    check(beside(before), *draw(HALF, HALF, S), implementation=path)
+@pytest.mark.parametrize("name", HARD)
+def test_hard_cases_lower_to_kernels(name):
+    function, shapes, regions = HARD[name]
+    assert lowered(function, *draw(*shapes), compiles=False)[0] == 2 * len(regions)
 
 
 @pytest.mark.parametrize("size", [3, 7])
