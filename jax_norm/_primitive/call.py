@@ -17,7 +17,7 @@ from jax_norm._region.moves import gather_all, part_name, scatter_all, whole_nam
 class Call:
     """One use of a task. Arrays go by name, so that any may be absent. The first has x's shape.
 
-    Where the task has moves, the arrays are their parts, and it is the first whole that has it.
+    An array with a move is given as its parts. Its whole then has x's shape.
 
     Attributes:
       linear: The operands that are gradients. An absent one counts as zero.
@@ -57,6 +57,7 @@ class Call:
         return {n: _with_shape(t, moves[n].shape) if n in moves else t for n, t in pairs}
 
     def type_of_x(self, operands: Sequence[ShapedArray]) -> ShapedArray:
+        """Returns the type of the first operand, as a whole."""
         return next(iter(self.whole_types(self.operands[:1], operands[:1]).values()))
 
     def result_types(self, operands: Sequence[ShapedArray]) -> list[ShapedArray]:

@@ -20,8 +20,9 @@ def lower(ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value], call: Call)
     task = call.task
     operands = dict(zip(call.operands, cast(Sequence[ShapedArray], ctx.avals_in), strict=True))
     results = dict(zip(call.results, cast(Sequence[ShapedArray], ctx.avals_out), strict=True))
-    wholes = (call.whole_types((*types,), [*types.values()]) for types in (operands, results))
-    custom = task.backend.custom_call(task, next(wholes), next(wholes), extension.target_of(ctx))
+    read = call.whole_types(call.operands, [*operands.values()])
+    to_write = call.whole_types(call.results, [*results.values()])
+    custom = task.backend.custom_call(task, read, to_write, extension.target_of(ctx))
 
     outputs = {key: results[name] for key, name in custom.results.items()}
     outputs |= {key: ShapedArray(array.shape, array.dtype) for key, array in custom.unused.items()}

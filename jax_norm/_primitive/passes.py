@@ -39,10 +39,8 @@ class Passes:
         demands_kernel: bool,
     ) -> None:
         self.backend, self.computation, self.demands_kernel = backend, computation, demands_kernel
-        self.shape, self.devices = (
-            inputs["x"].shape,
-            sharding.count_devices(jax.typeof(inputs["x"])),
-        )
+        self.shape = inputs["x"].shape
+        self.devices = sharding.count_devices(jax.typeof(inputs["x"]))
         self.types = self._types_of(inputs)
         self.moves = {**moves, **{gradient_name(name): move for name, move in moves.items()}}
         self.sync: Sync | None = None

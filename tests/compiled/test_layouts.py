@@ -54,6 +54,7 @@ def test_the_rule_is_that_of_xla(h100s, monkeypatch, major):
     bf16, f32, f8 = jnp.bfloat16, jnp.float32, jnp.float8_e4m3fn
     dtypes = [(bf16, bf16), (bf16, f32), (f32, f32), (jnp.int8, f32), (f8, bf16), (f8, f32)]
     cases = [(spatial, *pair) for spatial in ("W", "HW", "DHW") for pair in dtypes]
+    cases.remove(("DHW", jnp.int8, f32))  # XLA's releases differ on this one.
 
     def convolve(index, x, weights):
         spatial, _, result = cases[index]

@@ -279,10 +279,13 @@ def test_the_zoo_is_lowered_as_explained(monkeypatch, name):
         line = jax_norm.accelerate(apply)
         return jax.vjp(line, variables, x) if entry.train else line(variables, x)
 
+    def has_a_built_relu(row):
+        return "batch" in row.norm and "relu" in row.fused and "pad" not in row.fused
+
     rows = explain(apply, variables, x).rows
     assert {row.path for row in rows} == {"folded" if name == "resnet50_inference" else "kernel"}
     expected = collections.Counter(
-        (math.prod(row.shape), "relu" in row.fused and "batch" in row.norm)
+        (math.prod(row.shape), has_a_built_relu(row))
         for row in rows
         if "row above" not in row.reason and row.path == "kernel"
         if entry.train or not row.needs_gradient
