@@ -40,6 +40,12 @@ class Move:
         shape[axis] = sum(source.shape[axis] for source in sources)
         return cls(tuple(shape), "join", (int(axis),), tuple(sources))
 
+    @classmethod
+    def stacked(cls, sources: Sequence["Move"], axis: int) -> "Move":
+        """Returns their concatenation along a new axis."""
+        sizes = sources[0].shape
+        return cls.joined([s.reshaped((*sizes[:axis], 1, *sizes[axis:])) for s in sources], axis)
+
     def reshaped(self, shape: Shape) -> "Move":
         source = self.sources[0] if self.kind == "reshape" else self
         return source if shape == source.shape else Move(shape, "reshape", (), (source,))

@@ -59,6 +59,10 @@ def step_of(graph: Graph, eqn: JaxprEqn) -> Step | None:
     return known[eqn]
 
 
+def is_reshape(graph: Graph, eqn: JaxprEqn) -> bool:
+    return _KINDS.get(eqn.primitive.name) == StepKind.RESHAPE and step_of(graph, eqn) is not None
+
+
 def _step_of(eqn: JaxprEqn) -> Step | None:
     if from_jaxpr.is_offloaded(eqn):
         return None

@@ -25,7 +25,6 @@ from jax_norm._rewrite.rewrite import (
     Rewritten,
     is_norm,
 )
-from jax_norm._rewrite.steps import StepKind
 from jax_norm._rewrite.words import WORDS, word_for
 from jax_norm._runtime import compiler
 
@@ -113,8 +112,7 @@ def _readers(graph: Graph, eqn: JaxprEqn, region: Region) -> tuple[str, ...]:
         users = graph.users(var)
         words += ["the end of its function"] * graph.is_used_outside(var, users)
         for user in users:
-            step = steps.step_of(graph, user)
-            if annotations.is_annotation(user) or (step and step.kind == StepKind.RESHAPE):
+            if annotations.is_annotation(user) or steps.is_reshape(graph, user):
                 values.append(user.outvars[0])
             elif user.primitive is folded.primitive:
                 words.append(_product_in(user))

@@ -11,8 +11,8 @@ from jax_norm._region.moves import Move
 from jax_norm._rewrite import steps
 from jax_norm._rewrite.annotations import AnnotatedGraph
 from jax_norm._rewrite.graph import Graph
-from jax_norm._rewrite.moves.chain import Chain, is_reshape, may_pass
-from jax_norm._rewrite.steps import shape
+from jax_norm._rewrite.moves.chain import Chain, may_pass
+from jax_norm._rewrite.steps import is_reshape, shape
 
 _CONVOLUTION = "conv_general_dilated"
 
@@ -105,16 +105,11 @@ def _of_pad(eqn: JaxprEqn, results: list[Move]) -> Move | None:
     return results[0].sliced([edge[0] for edge in edges], shape(eqn.invars[0])) if edges else None
 
 
-def _of_unstack(eqn: JaxprEqn, results: list[Move]) -> Move:
-    axis, sizes = eqn.params["axis"], results[0].shape
-    return Move.joined([r.reshaped((*sizes[:axis], 1, *sizes[axis:])) for r in results], axis)
-
-
 # Each takes an equation and the moves of its results, and gives that of its input.
 _STEPS: dict[str, Callable[[JaxprEqn, list[Move]], Move | None]] = {
     "reshape": lambda eqn, moves: moves[0].reshaped(shape(eqn.invars[0])),
     "transpose": lambda eqn, moves: moves[0].transposed(np.argsort(eqn.params["permutation"])),
     "pad": _of_pad,
     "split": lambda eqn, moves: Move.joined(moves, eqn.params["axis"]),
-    "unstack": _of_unstack,
+    "unstack": lambda eqn, moves: Move.stacked(moves, eqn.params["axis"]),
 }

@@ -7,8 +7,8 @@ from jax.extend.core import JaxprEqn
 
 from jax_norm._region.moves import Move
 from jax_norm._rewrite.annotations import AnnotatedGraph
-from jax_norm._rewrite.moves.chain import Chain, is_reshape, may_pass
-from jax_norm._rewrite.steps import shape
+from jax_norm._rewrite.moves.chain import Chain, may_pass
+from jax_norm._rewrite.steps import is_reshape, shape
 
 
 class _Below(NamedTuple):
@@ -61,11 +61,6 @@ def _of_split(eqn: JaxprEqn, index: int, sources: list[Move]) -> Move:
     return _piece(eqn, sources[0], sum(sizes[:index]), int(sizes[index]))
 
 
-def _of_stack(eqn: JaxprEqn, _: int, sources: list[Move]) -> Move:
-    axis, sizes = eqn.params["axis"], sources[0].shape
-    return Move.joined([s.reshaped((*sizes[:axis], 1, *sizes[axis:])) for s in sources], axis)
-
-
 _SLICES = ("slice", "split", "unstack")
 
 # Each takes an equation, the number of one of its results, and the moves of its inputs.
@@ -78,5 +73,5 @@ _STEPS: dict[str, Callable[[JaxprEqn, int, list[Move]], Move]] = {
     "split": _of_split,
     "unstack": lambda eqn, i, moves: _piece(eqn, moves[0], i, 1).reshaped(shape(eqn.outvars[i])),
     "concatenate": lambda eqn, _, moves: Move.joined(moves, eqn.params["dimension"]),
-    "stack": _of_stack,
+    "stack": lambda eqn, _, moves: Move.stacked(moves, eqn.params["axis"]),
 }

@@ -10,9 +10,6 @@ from jax_norm._region import from_jaxpr
 from jax_norm._region.moves import Move
 from jax_norm._rewrite import steps
 from jax_norm._rewrite.annotations import AnnotatedGraph
-from jax_norm._rewrite.graph import Graph
-
-_RESHAPES = ("reshape", "squeeze", "broadcast_in_dim")
 
 
 class Chain(NamedTuple):
@@ -43,10 +40,6 @@ class Chain(NamedTuple):
             [eqn, *(other for chain in chains for other in chain.eqns)],
             [reader for chain in chains for reader in chain.readers],
         )
-
-
-def is_reshape(graph: Graph, eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name in _RESHAPES and steps.step_of(graph, eqn) is not None
 
 
 def is_on_one_device(var: Any) -> bool:

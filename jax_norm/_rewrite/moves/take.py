@@ -20,7 +20,8 @@ from jax_norm._rewrite.annotations import AnnotatedGraph
 from jax_norm._rewrite.limits import fits_a_kernel
 from jax_norm._rewrite.moves.after import chain_after
 from jax_norm._rewrite.moves.before import chain_before
-from jax_norm._rewrite.moves.chain import Chain, is_reshape
+from jax_norm._rewrite.moves.chain import Chain
+from jax_norm._rewrite.steps import is_reshape
 from jax_norm._rewrite.translate import result_for
 from jax_norm._runtime import compiler
 
