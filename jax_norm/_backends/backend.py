@@ -9,6 +9,8 @@ import numpy as np
 
 from jax_norm._backends.task import ArrayType, RowSkeleton, Shaped, SlabSkeleton, Task
 from jax_norm._region.arrays import Arrays, Names, Shape
+from jax_norm._region.index_maps import can_read
+from jax_norm._region.moves import Move
 from jax_norm._region.pool import Pool
 from jax_norm._region.program import Program
 from jax_norm._region.region import Computation
@@ -115,6 +117,12 @@ class Backend(abc.ABC):
         self, task: Task, operands: Arrays, results: Names, launch: Launch
     ) -> Arrays | None:
         """Computes the results by a launch on reshaped arrays. Returns None if they do not fit."""
+
+    def moves_taken(
+        self, task: Task, operands: Mapping[str, Shaped], results: Names
+    ) -> tuple[tuple[str, Move], ...]:
+        """Returns those of an arranged task's moves that its kernel can follow."""
+        return tuple((name, move) for name, move in task.moves if can_read(move))
 
     @abc.abstractmethod
     def custom_call(

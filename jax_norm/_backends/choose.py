@@ -17,7 +17,7 @@ from jax_norm._region.region import Region
 def assign(region: Region, dtypes: tuple[np.dtype, ...]) -> Assignment:
     """Returns the back end for a region whose operands have these dtypes."""
     is_row = runs_on_rows(region.geometry)
-    reading = None if region.is_softmax or region.moves else read(region, dtypes)
+    reading = None if region.is_softmax or region.is_final else read(region, dtypes)
     if reading and (built := (rows if is_row else slabs).take(region, reading)):
         return built
     names = {name: name for name, _ in region.computation.dtypes}

@@ -32,9 +32,9 @@ def run_task(
     shape = shape_of_x(operands)
     program, extent = task.program_for(operands), task.skeleton.extent(shape)
     program, values = program.only(task.value_names(results)), dict(operands)
-    for name, array in operands.items():
+    for name in operands:
         if packing := task.packing_of(name):
-            values |= packing.unpack(name, array, shape)
+            values |= packing.unpack(name, operands, shape)
     if isinstance(task.skeleton, RowSkeleton):
         computed = evaluate(program, values, dataclasses.replace(extent, in_one_pass=is_small))
     else:
@@ -47,7 +47,7 @@ def as_result(task: Task, name: str, values: Arrays, shape: Shape) -> jax.Array:
     """Gives a result its type. A gradient is the sum of that of each row or element."""
     wanted, extent = task.type_of(name), task.skeleton.extent(shape)
     if wanted.packing:
-        return wanted.packing.pack(name, values, shape)
+        return wanted.packing.pack(name, values, shape).astype(wanted.dtype)
     if not task.is_backward:
         return jnp.broadcast_to(values[name], wanted.shape(shape)).astype(wanted.dtype)
     reduced = extent.axes if task.is_per_row(name, shape) else ()

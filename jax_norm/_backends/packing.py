@@ -1,4 +1,4 @@
-"""The arrays that hold a program's values in another shape than x's: bits, and stacks."""
+"""The arrays that hold a program's values in another shape than x's, such as bits."""
 
 import abc
 import dataclasses
@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_norm._region.arrays import Arrays, Names, Shape, is_symbolic
+from jax_norm._region.windows import WINNERS, Windows
 
 TILE_ROWS, TILE_CHANNELS = 8, 64
 
@@ -31,7 +32,7 @@ class Packing(abc.ABC):
     def pack(self, name: str, values: Arrays, x_shape: Shape) -> jax.Array: ...
 
     @abc.abstractmethod
-    def unpack(self, name: str, array: jax.Array, x_shape: Shape) -> Arrays: ...
+    def unpack(self, name: str, arrays: Arrays, x_shape: Shape) -> Arrays: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Pieces(Packing):
     def pack(self, name: str, values: Arrays, x_shape: Shape) -> jax.Array:
         return jnp.broadcast_to(values[name], x_shape)[..., : self.shape(x_shape)[-1]]
 
-    def unpack(self, name: str, array: jax.Array, x_shape: Shape) -> Arrays:
+    def unpack(self, name: str, arrays: Arrays, x_shape: Shape) -> Arrays:
         raise NotImplementedError("only plain JAX reads the totals of pieces")
 
 
@@ -64,8 +65,27 @@ class Stack(Packing):
         columns = [jnp.broadcast_to(values[each], (*x_shape[:-1], 1)) for each in self.names]
         return jnp.concatenate(columns, -1)
 
-    def unpack(self, name: str, array: jax.Array, x_shape: Shape) -> Arrays:
-        return dict(zip(self.names, jnp.split(array, len(self.names), -1), strict=True))
+    def unpack(self, name: str, arrays: Arrays, x_shape: Shape) -> Arrays:
+        return dict(zip(self.names, jnp.split(arrays[name], len(self.names), -1), strict=True))
+
+
+@dataclasses.dataclass(frozen=True)
+class Pooled(Packing):
+    """A value for each window: a pooled result, its gradient, or the `WINNERS` of a maximum."""
+
+    windows: Windows
+
+    def shape(self, x_shape: Shape) -> Shape:
+        return self.windows.pooled_shape(x_shape)
+
+    def pack(self, name: str, values: Arrays, x_shape: Shape) -> jax.Array:
+        reduce = self.windows.winners if name == WINNERS else self.windows.pool
+        return reduce(jnp.broadcast_to(values[name], x_shape))
+
+    def unpack(self, name: str, arrays: Arrays, x_shape: Shape) -> Arrays:
+        if name == WINNERS:
+            return {}
+        return {name: self.windows.spread(arrays[name], arrays.get(WINNERS), x_shape)}
 
 
 class _Bits(Packing):
@@ -79,9 +99,9 @@ class _Bits(Packing):
         runs = jnp.broadcast_to(values[name], x_shape).reshape(self._in_runs(x_shape))
         return jnp.packbits(runs, axis=-1, bitorder="little").reshape(self.shape(x_shape))
 
-    def unpack(self, name: str, array: jax.Array, x_shape: Shape) -> Arrays:
+    def unpack(self, name: str, arrays: Arrays, x_shape: Shape) -> Arrays:
         *leading, count = self._in_runs(x_shape)
-        runs = array.reshape(*leading, (count + 7) // 8)
+        runs = arrays[name].reshape(*leading, (count + 7) // 8)
         bits = jnp.unpackbits(runs, axis=-1, count=count, bitorder="little")
         return {name: bits.reshape(x_shape) != 0}
 
@@ -130,9 +150,9 @@ class DenseBits(_Bits):
         flat = super().pack(name, values, x_shape)
         return self._swap(flat, TILE_ROWS, x_shape[-2] // TILE_CHANNELS)
 
-    def unpack(self, name: str, array: jax.Array, x_shape: Shape) -> Arrays:
-        flat = self._swap(array, x_shape[-2] // TILE_CHANNELS, TILE_ROWS)
-        return super().unpack(name, flat, x_shape)
+    def unpack(self, name: str, arrays: Arrays, x_shape: Shape) -> Arrays:
+        flat = self._swap(arrays[name], x_shape[-2] // TILE_CHANNELS, TILE_ROWS)
+        return super().unpack(name, {name: flat}, x_shape)
 
     def _in_runs(self, x_shape: Shape) -> Shape:
         """Packs rows of whole bytes one by one, so that sharded channels exchange only bytes."""

@@ -5,19 +5,29 @@ import functools
 from collections.abc import Callable, Sequence
 
 import jax
+import jax.numpy as jnp
 from jax.core import ShapedArray
 
 from jax_norm._backends.in_jax import run_task
 from jax_norm._backends.task import Task
 from jax_norm._region.arrays import Arrays, Names, Shape
-from jax_norm._region.moves import gather_all, part_name, scatter_all, whole_name, whole_names
+from jax_norm._region.moves import (
+    gather_all,
+    is_rest,
+    owner_of_rest,
+    part_name,
+    scatter_all,
+    whole_name,
+    whole_names,
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Call:
     """One use of a task. Arrays go by name, so that any may be absent. The first has x's shape.
 
-    An array with a move is given as its parts. Its whole then has x's shape.
+    An array with a move is given as its parts. Its whole then has x's shape. A linear operand
+    may be a result's *rest*, which has that result's move, and is added to its one part.
 
     Attributes:
       linear: The operands that are gradients. An absent one counts as zero.
@@ -42,13 +52,14 @@ class Call:
         return f"Call({name}: {' '.join(self.operands)} -> {' '.join(self.results)})"
 
     def without_moves(self) -> "Call":
-        """Returns the same call of the wholes."""
+        """Returns the same call of the wholes, with no rests."""
+        operands, results, linear = (
+            whole_names(name for name in names if not is_rest(name))
+            for names in (self.operands, self.results, self.linear)
+        )
+        task = dataclasses.replace(self.task, moves=())
         return dataclasses.replace(
-            self,
-            task=dataclasses.replace(self.task, moves=()),
-            operands=whole_names(self.operands),
-            results=whole_names(self.results),
-            linear=whole_names(self.linear),
+            self, task=task, operands=operands, results=results, linear=linear
         )
 
     def whole_types(self, parts: Names, types: Sequence[ShapedArray]) -> dict[str, ShapedArray]:
@@ -63,7 +74,10 @@ class Call:
     def result_types(self, operands: Sequence[ShapedArray]) -> list[ShapedArray]:
         moves, x = dict(self.task.moves), self.type_of_x(operands)
         shapes = {part_name(n, i): s for n, m in moves.items() for i, s in enumerate(m.parts)}
-        types = ((name, self.task.type_of(whole_name(name)).aval(x)) for name in self.results)
+        types = (
+            (name, self.task.type_of(owner_of_rest(whole_name(name))).aval(x))
+            for name in self.results
+        )
         return [_with_shape(t, shapes[name]) if name in shapes else t for name, t in types]
 
 
@@ -79,9 +93,23 @@ Bind = Callable[[Call, Arrays], Arrays]
 
 def run_on_wholes(run: Bind, call: Call, *arrays: jax.Array) -> list[jax.Array]:
     """Returns the call's results, with its moves made in plain JAX around `run`."""
-    moves, operands = dict(call.task.moves), dict(zip(call.operands, arrays, strict=True))
+    moves, (operands, rests) = dict(call.task.moves), without_rests(call, arrays)
     parts = scatter_all(moves, run(call.without_moves(), gather_all(moves, operands)))
+    parts |= {name: parts[name] + rest for name, rest in rests.items() if name in parts}
+    for name, wanted in zip(
+        call.results, call.result_types([*map(jax.typeof, arrays)]), strict=True
+    ):
+        if is_rest(name):  # The call is transposed, so the rest gets its owner's gradient.
+            zeros = jnp.zeros_like(arrays[0], wanted.dtype, wanted.shape)
+            parts[name] = operands.get(owner_of_rest(name), zeros)
     return [parts[name] for name in call.results]
+
+
+def without_rests(call: Call, arrays: Sequence[jax.Array]) -> tuple[Arrays, Arrays]:
+    """Returns the other operands, and the rests by the names of their results."""
+    named = dict(zip(call.operands, arrays, strict=True))
+    rests = {owner_of_rest(name): named.pop(name) for name in call.operands if is_rest(name)}
+    return named, rests
 
 
 def run_in_jax(call: Call, *arrays: jax.Array, is_small: bool = False) -> list[jax.Array]:

@@ -13,6 +13,7 @@ from jax.interpreters import mlir
 from jax_norm._backends.task import SlabSkeleton
 from jax_norm._primitive import partitioning
 from jax_norm._primitive.call import Call
+from jax_norm._region.moves import is_rest, owner_of_rest
 from jax_norm._runtime import extension, margin
 
 
@@ -31,7 +32,10 @@ def lower(ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value], call: Call)
     if isinstance(task.skeleton, SlabSkeleton):  # Its blocks may wait for each other.
         attributes |= margin.attributes(partitioning.count_devices(ctx)[0])
     taken = custom.operands.values()
-    written = jax.ffi.ffi_lowering(custom.target, extra_attributes=_metadata(ctx))(
+    in_place = {i: [*outputs].index(owner_of_rest(n)) for i, n in enumerate(taken) if is_rest(n)}
+    written = jax.ffi.ffi_lowering(
+        custom.target, operand_output_aliases=in_place or None, extra_attributes=_metadata(ctx)
+    )(
         ctx.replace(avals_in=[operands[name] for name in taken], avals_out=[*outputs.values()]),
         *(values[call.operands.index(name)] for name in taken),
         operands=" ".join(custom.operands),

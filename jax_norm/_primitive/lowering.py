@@ -16,7 +16,7 @@ from jax_norm._backends.task import Shaped, SlabSkeleton, Task, shape_of_x
 from jax_norm._cost.decision import SMALL_CALL, Case, Occasion, decide
 from jax_norm._cost.estimates import SlabSizes
 from jax_norm._primitive import custom_call, partitioning, upcoming
-from jax_norm._primitive.call import Bind, Call, run_in_jax, run_on_wholes
+from jax_norm._primitive.call import Bind, Call, run_in_jax, run_on_wholes, without_rests
 from jax_norm._primitive.origins import Origins
 from jax_norm._region.arrays import Arrays, Names, is_symbolic
 from jax_norm._region.moves import whole_names
@@ -149,13 +149,14 @@ def _without_dead_code(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _arrange(bind: Bind, call: Call, *arrays: jax.Array) -> list[jax.Array]:
-    whole, origins = call.without_moves(), Origins(dict(call.task.moves))
+    whole, (parts, rests) = call.without_moves(), without_rests(call, arrays)
+    origins = Origins(dict(call.task.moves), rests)
 
     def launch(task: Task, operands: Arrays, results: Names) -> Arrays:
         arranged = Call(task, (), results, call.demands_kernel, is_arranged=True)
         return origins.bind(bind, arranged, operands)
 
-    operands = origins.gather(dict(zip(call.operands, arrays, strict=True)))
+    operands = origins.gather(parts)
     results = call.task.backend.arrange(whole.task, operands, whole.results, launch)
     if results is None and call.demands_kernel:
         raise ValueError(f"implementation='cuda' has no kernel for {_TOO_MANY_ARRAYS}")

@@ -53,9 +53,9 @@ def call_or_mark(region: Region, arrays: Sequence[jax.Array]) -> list[jax.Array]
 def region_of(eqn: jax.extend.core.JaxprEqn) -> Region | None:
     """Returns the equation's region, or None if it is no marker.
 
-    One with moves is final, so it counts as none.
+    One that is final counts as none.
     """
-    is_open = eqn.primitive is primitive and not eqn.params["region"].moves
+    is_open = eqn.primitive is primitive and not eqn.params["region"].is_final
     return eqn.params["region"] if is_open else None
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Hashable
 
 import jax
 
@@ -16,7 +17,7 @@ from jax_norm._primitive.split import run_split
 from jax_norm._region import varying
 from jax_norm._region.arrays import Arrays, Names
 from jax_norm._region.backward import gradient_name
-from jax_norm._region.moves import Moves, whole_names
+from jax_norm._region.moves import Moves, owner_of_rest, whole_names
 from jax_norm._region.pool import Pool
 from jax_norm._region.program import Span, needed_for
 from jax_norm._region.region import Computation
@@ -27,7 +28,7 @@ class Passes:
     """The two directions of a region. As it stands, it serves the row skeleton.
 
     It is made for whole `inputs`. Where those or its results have `moves`, it is called with their
-    parts, and gives and keeps parts.
+    parts, and gives and keeps parts. `rests` names the results that pass such a part on.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class Passes:
         computation: Computation,
         inputs: Arrays,
         moves: Moves,
+        rests: Names,
         demands_kernel: bool,
     ) -> None:
         self.backend, self.computation, self.demands_kernel = backend, computation, demands_kernel
@@ -43,19 +45,25 @@ class Passes:
         self.devices = sharding.count_devices(jax.typeof(inputs["x"]))
         self.types = self._types_of(inputs)
         self.moves = {**moves, **{gradient_name(name): move for name, move in moves.items()}}
+        self.rests = {rest: owner_of_rest(rest) for rest in rests}
         self.sync: Sync | None = None
 
     def __call__(self, inputs: Arrays) -> Arrays:
         def forward(inputs: Arrays, wanted: Names) -> tuple[Arrays, Arrays]:
             origins = Origins(self.moves)
             results, kept = self._forward(origins, origins.gather(inputs), whole_names(wanted))
-            return origins.scatter(results), origins.scatter(kept)
+            passed_on = {rest: inputs[name] for rest, name in self.rests.items()}
+            return origins.scatter(results) | passed_on, origins.scatter(kept)
 
         def backward(kept: Arrays, gradients: Arrays, wanted: Names) -> Arrays:
-            origins = Origins(self.moves)
-            wholes = origins.gather(kept), origins.gather(gradients)
-            parts = origins.scatter(self._backward(origins, *wholes, whole_names(wanted)))
-            return {name: parts[name] for name in wanted}
+            rests = {gradient_name(name): gradients[rest] for rest, name in self.rests.items()}
+            given = {name: array for name, array in gradients.items() if name not in self.rests}
+            origins = Origins(self.moves, rests)
+            wholes = self._backward(
+                origins, origins.gather(kept), origins.gather(given), whole_names(wanted)
+            )
+            parts = origins.scatter({gradient_name(name): whole for name, whole in wholes.items()})
+            return {name: parts[gradient_name(name)] for name in wanted}
 
         return with_gradient(forward, backward, self.sync.mapped_axes if self.sync else ())(inputs)
 
@@ -107,11 +115,17 @@ class Passes:
         request, (_, program, forward_types, _) = self._directions(wanted)
         given = {gradient_name(name): gradients[name] for name in request.given}
         types, nodes = self._types_of(given), dict(program.results)
+        types |= {
+            gradient_name(n): forward_types[n] for n in request.given if forward_types[n].packing
+        }
 
         # A gradient that equals one that is given, or another that is wanted, is not written.
-        sources = {(program.operands.get(n), t): n for n, t in types.items() if all(t.varies)}
+        def key(name: str, node: int | None, its_type: ArrayType) -> Hashable:
+            return node, its_type, self.moves.get(name)
+
+        sources = {key(n, program.operands.get(n), t): n for n, t in types.items() if all(t.varies)}
         names = {
-            name: sources.setdefault((nodes[gradient], self.types[name]), gradient)
+            name: sources.setdefault(key(name, nodes[gradient], self.types[name]), gradient)
             for name, gradient in zip(wanted, map(gradient_name, wanted), strict=True)
         }
         written = {
@@ -145,11 +159,12 @@ class SlabPasses(Passes):
         computation: Computation,
         inputs: Arrays,
         moves: Moves,
+        rests: Names,
         demands_kernel: bool,
         group: int | None,
         sync: Sync | None,
     ) -> None:
-        super().__init__(backend, computation, inputs, moves, demands_kernel)
+        super().__init__(backend, computation, inputs, moves, rests, demands_kernel)
         self.group, self.sync = group, sync
 
     def _skeleton(self, wanted: Names) -> tuple[SlabSkeleton, Pool]:

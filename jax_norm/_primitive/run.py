@@ -15,10 +15,10 @@ from jax_norm._region.arrays import Arrays, fill
 from jax_norm._region.dropout import SEEDS
 from jax_norm._region.evaluate import evaluate
 from jax_norm._region.geometry import Channels, collapse, restore, runs_on_rows
-from jax_norm._region.moves import gather_all, part_name, whole_name
-from jax_norm._region.pairs import join
+from jax_norm._region.moves import gather_all, is_rest, part_name, whole_name
 from jax_norm._region.region import Placement, Region, Result
 from jax_norm._region.sync import Sync
+from jax_norm._region.windows import POOLED
 
 
 def run_region(region: Region, arrays: Arrays) -> list[jax.Array]:
@@ -61,12 +61,16 @@ def _run_on_kernels(region: Region, sync: Sync | None, parts: Arrays) -> list[ja
     inputs = _placed(region, arrays)
     assignment = assign(region, tuple(arrays[name].dtype for name in region.operand_names))
     collapsed = assignment.inputs({n: collapse(geometry, a, shape) for n, a in inputs.items()})
-    moves = {name: move.reshaped(collapsed["x"].shape) for name, move in region.moves}
+    order, collapsed_shape = geometry.order(len(shape)), collapsed["x"].shape
+    moves = {
+        n: m.reshaped(shape).transposed(order).reshaped(collapsed_shape) for n, m in region.moves
+    }
     moved = {name: array for name, array in parts.items() if whole_name(name) in moves}
     # Outside the custom rule, so that JAX sums the gradients of what the devices share.
     unified = varying.unify(collapsed | moved, also=region.axis_names)
     demands_kernel = region.implementation == "cuda"
-    how = assignment.backend, assignment.computation, collapsed, moves, demands_kernel
+    rests = tuple(filter(is_rest, (result.name for result in region.results)))
+    how = assignment.backend, assignment.computation, collapsed, moves, rests, demands_kernel
     alone = sync if sync and sync.is_alone else None  # One device needs no split kernels.
     if isinstance(geometry, Channels) and not runs_on_rows(geometry):
         values = SlabPasses(*how, geometry.group, None if alone else sync)(unified)
@@ -74,11 +78,15 @@ def _run_on_kernels(region: Region, sync: Sync | None, parts: Arrays) -> list[ja
         values = Passes(*how)(unified)
 
     def finished(result: Result) -> jax.Array:
+        if is_rest(result.name):
+            return values[result.name]
         value = values[part_name(assignment.results[result.name], result.part)]
         if result.name in moves:
             return value.astype(result.dtype)
         if result.max_axes is not None:
             return _maximum(region, result, value, inputs)
+        if result.name == POOLED:
+            return _as_result(result, value)
         if result.is_moment:  # A psum over one device only gives it the type of a synced moment.
             return _as_result(result, alone.psum(value) if alone else value)
         if value.size < math.prod(shape):  # One for each row.
@@ -103,7 +111,8 @@ def _place(region: Region, array: jax.Array, placement: Placement) -> jax.Array:
         return array
     if placement.part == "half":
         assert pairing is not None
-        return join(pairing, region.shape[-1], array, jnp.zeros_like(array))
+        zero = jnp.zeros_like(array[..., :1])
+        return pairing.gather(region.shape[-1], array, zero, zero)
     missing = region.shape[-1] - array.shape[-1]
     padding = (0, missing) if placement.part == "paired" else (missing, 0)
     return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [padding])

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from jax_norm._backends.packing import DenseBits
+from jax_norm._backends.packing import DenseBits, Pooled
 from jax_norm._backends.task import RowSkeleton, Task, shape_of_x
 from jax_norm._primitive.call import Bind, Call
 from jax_norm._primitive.split import run_split
@@ -24,9 +24,13 @@ MeshAxes = tuple[Names, ...]
 
 
 def takes(call: Call, shape: Shape, shard: Shape) -> bool:
-    """Returns whether the kernel can run on such a shard of x. It needs whole rows or channels."""
+    """Returns whether the kernel can run on such a shard of x. It needs whole rows or channels.
+
+    Pooling also needs whole images.
+    """
     whole_axes = 1 if isinstance(call.task.skeleton, RowSkeleton) else 2
-    packings = (call.task.packing_of(name) for name in call.operands + call.results)
+    packings = [call.task.packing_of(name) for name in call.operands + call.results]
+    whole_axes += any(isinstance(packing, Pooled) for packing in packings)
     has_whole_bits = all(p.can_split(shape, shard) for p in packings if isinstance(p, DenseBits))
     return shard[-whole_axes:] == shape[-whole_axes:] and has_whole_bits
 

@@ -44,7 +44,11 @@ def run_split(
     ) -> Arrays:
         skeleton = dataclasses.replace(task.slabs, group=1, stage=which)
         linear = {name: array for name, array in linear.items() if name in part.operands}
-        given = {name: ArrayType.of(a.dtype, a.shape, shape) for name, a in linear.items()}
+        given = {
+            n: ArrayType.of(a.dtype, a.shape, shape)
+            for n, a in linear.items()
+            if not task.packing_of(n)
+        }
         staged = dataclasses.replace(task, skeleton=skeleton, program=part)
         return run(staged.with_types(given | types), fixed, linear, tuple(types))
 

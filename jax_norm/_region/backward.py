@@ -115,7 +115,7 @@ class _Gradients:
             )
         if "first" in terms or "second" in terms:
             sides = (terms.pop(side, builder.constant(0)) for side in ("first", "second"))
-            joined = builder.apply("join", *sides)
+            joined = builder.apply("whole", *sides, builder.constant(0))
             has_more = Span.ELEMENT in terms
             terms[Span.ELEMENT] = (
                 builder.apply("add", terms[Span.ELEMENT], joined) if has_more else joined
@@ -159,13 +159,15 @@ def _through_larger(gradients: _Gradients, node: Node, gradient: int) -> None:
             gradients.add(arg, apply("mul", gradient, slope), node.span)
 
 
-def _through_side(gradients: _Gradients, node: Node, gradient: int) -> None:
-    gradients.add(node.args[0], gradient, node.op)
+def _through_part(gradients: _Gradients, node: Node, gradient: int) -> None:
+    gradients.add(node.args[0], gradient, "second" if node.param else "first")
 
 
-def _through_join(gradients: _Gradients, node: Node, gradient: int) -> None:
-    for arg, side in zip(node.args, ("first", "second"), strict=True):
-        gradients.add(arg, gradients.builder.apply(side, gradient), Span.PAIR)
+def _through_whole(gradients: _Gradients, node: Node, gradient: int) -> None:
+    apply, zero = gradients.builder.apply, gradients.builder.constant(0)
+    for side, arg in enumerate(node.args[:2]):
+        gradients.add(arg, apply("part", gradient, param=side), Span.PAIR)
+    gradients.add(node.args[2], apply("whole", zero, zero, gradient), Span.ELEMENT)
 
 
 def _through_sum(gradients: _Gradients, node: Node, gradient: int) -> None:
@@ -233,9 +235,8 @@ _DERIVATIVES: dict[str, Callable[[_Gradients, Node, int], None]] = {
     "narrow": _through_narrow,
     "max": _through_larger,
     "min": _through_larger,
-    "first": _through_side,
-    "second": _through_side,
-    "join": _through_join,
+    "part": _through_part,
+    "whole": _through_whole,
     "row_sum": _through_sum,
     "row_max": _through_max,
     "mean": _through_moment,

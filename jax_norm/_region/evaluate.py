@@ -11,7 +11,6 @@ from jax_norm._region import dropout
 from jax_norm._region.arrays import FLOAT32, Arrays
 from jax_norm._region.elementwise import TABLE
 from jax_norm._region.narrow import round_to
-from jax_norm._region.pairs import PAIR_STEPS
 from jax_norm._region.program import Custom, Node, Program, numbered, value_of
 from jax_norm._region.reductions import REDUCTIONS, Extent, Reducer
 
@@ -84,9 +83,13 @@ class _Evaluation:
             )
         if node.op in REDUCTIONS:
             return REDUCTIONS[node.op](self.reducer, *args)
-        if node.op in PAIR_STEPS:
+        if node.op in ("part", "whole"):
+            pairing = self.program.pairing
+            assert pairing is not None
             args = [jax.lax.broadcast_to_rank(arg, len(extent.shape)) for arg in args]
-            return PAIR_STEPS[node.op](self.program.pairing, extent.width, *args)
+            if node.op == "whole":
+                return pairing.gather(extent.width, *args)
+            return pairing.scatter(extent.width, *args)[node.param == 1]
         if isinstance(node.param, dropout.Dropout):
             return dropout.is_kept(node.param, extent.width, *args)
         is_tangent = node.op == "narrow" and number in self.tangents

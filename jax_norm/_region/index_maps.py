@@ -21,7 +21,6 @@ BLOCK = 8
 
 _SHORTEST_RUN = 32  # Of adjacent elements. DRAM would waste much of its rate on shorter ones.
 _MAX_ELEMENTS = BLOCK << 31  # A kernel numbers the blocks in 32 bits.
-_MOST_SPARE = 1 / 4  # The share of a part that a kernel fills with zeros.
 
 
 class Axis(NamedTuple):
@@ -90,10 +89,18 @@ def can_write(move: Move) -> bool:
     """Returns whether a kernel can put the whole's vectors into the parts, and clear the rest."""
     if not can_read(move) or (gaps := gaps_of(move)) is None:
         return False
-    is_aligned = all(size % BLOCK == 0 for some in gaps for gap in some for size in gap[:3])
-    return is_aligned and math.prod(move.shape) >= (1 - _MOST_SPARE) * sum(
-        map(math.prod, move.parts)
-    )
+    return all(size % BLOCK == 0 for some in gaps for gap in some for size in gap[:3])
+
+
+def turned(move: Move) -> Move | None:
+    """Returns the whole's transpose, if a kernel can find that one's vectors and not the whole's.
+
+    The whole counts as a matrix, with its last axis as the columns.
+    """
+    if can_read(move) or is_symbolic(move.shape) or math.prod(move.shape[:-1]) % BLOCK:
+        return None
+    transpose = move.reshaped((math.prod(move.shape[:-1]), move.shape[-1])).transposed((1, 0))
+    return transpose if can_read(transpose) else None
 
 
 def gaps_of(move: Move) -> list[list[Gap]] | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from jax_norm._region.elementwise import TABLE
 from jax_norm._region.program import Node, Span, needed_for
 
-_FREE = ("widen", "first", "second", "join", "stop_gradient")
+_FREE = ("widen", "part", "whole", "stop_gradient")
 
 
 def instructions_for(nodes: Sequence[Node], goals: Iterable[int], known: Iterable[int] = ()) -> int:

@@ -32,7 +32,7 @@ def without_operands(program: Program, absent: tuple[str, ...]) -> Program:
             new.append(None)
         elif None not in args:
             new.append(builder.copy(node, [arg for arg in args if arg is not None]))
-        elif node.op not in ("add", "sub", "select_n", "join") or {*terms} <= {None, zero}:
+        elif node.op not in ("add", "sub", "select_n", "whole") or {*terms} <= {None, zero}:
             new.append(None)
         elif node.op in ("add", "sub"):
             (other,) = (arg for arg in args if arg is not None)

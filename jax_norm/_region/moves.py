@@ -19,6 +19,8 @@ from jax_norm._region.arrays import Arrays, Names, Shape
 
 Kind = Literal["part", "reshape", "transpose", "slice", "join"]
 
+_REST = "rest_of_"
+
 
 @dataclasses.dataclass(frozen=True)
 class Move:
@@ -52,6 +54,8 @@ class Move:
 
     def transposed(self, order: Iterable[int]) -> "Move":
         order = tuple(map(int, order))
+        if order == tuple(range(len(order))):
+            return self
         return Move(tuple(self.shape[axis] for axis in order), "transpose", order, (self,))
 
     def sliced(self, start: Iterable[int], shape: Shape) -> "Move":
@@ -91,6 +95,22 @@ def part_names(moves: Moves, names: Iterable[str]) -> Names:
     """Returns the names of all parts of those arrays. One with no move is its own only part."""
     counts = ((name, len(moves[name].parts) if name in moves else 1) for name in names)
     return tuple(part_name(name, number) for name, count in counts for number in range(count))
+
+
+def rest_name(name: str) -> str:
+    """Returns the name of an operand's part as it is passed on, or of the gradient that comes back.
+
+    _rewrite/moves/sharing.py explains that. A call adds such a gradient to its result's own part.
+    """
+    return _REST + name
+
+
+def is_rest(name: str) -> bool:
+    return name.startswith(_REST)
+
+
+def owner_of_rest(name: str) -> str:
+    return name.removeprefix(_REST)
 
 
 def whole_name(part: str) -> str:

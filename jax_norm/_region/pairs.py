@@ -1,11 +1,12 @@
-"""The steps of a rotary position embedding (RoPE), and their values in plain JAX."""
+"""The pairs of a rotary position embedding (RoPE), as a move within each row."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+
+from jax_norm._region.arrays import Shape
+from jax_norm._region.moves import Move
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,27 +20,19 @@ class Pairing:
     interleaved: bool
     columns: int
 
+    def move(self, shape: Shape) -> Move:
+        """Returns rows of that shape as three parts: the two sides of the pairs, and the rest."""
+        *rows, width = shape
+        side, rest = Move((*rows, self.columns // 2)), Move((*rows, width - self.columns))
+        pairs = Move.stacked([side, side], len(rows) + self.interleaved)
+        return Move.joined([pairs.reshaped((*rows, self.columns)), rest], len(rows))
 
-def join(pairing: Pairing, width: int, first: jax.Array, second: jax.Array) -> jax.Array:
-    """Puts two arrays with a value for each pair into a row's columns. Other columns are 0."""
-    leading = jnp.broadcast_shapes(first.shape[:-1], second.shape[:-1])
-    sides = [jnp.broadcast_to(side, (*leading, pairing.columns // 2)) for side in (first, second)]
-    pairs = jnp.stack(sides, -1 if pairing.interleaved else -2)
-    padding = [(0, 0)] * len(leading) + [(0, width - pairing.columns)]
-    return jnp.pad(pairs.reshape(*leading, pairing.columns), padding)
+    def scatter(self, width: int, x: jax.Array) -> list[jax.Array]:
+        shape = (*x.shape[:-1], width)
+        return self.move(shape).scatter(jnp.broadcast_to(x, shape))
 
-
-def _side(side: int, pairing: Pairing, width: int, x: jax.Array) -> jax.Array:
-    x, half = jnp.broadcast_to(x, (*x.shape[:-1], width)), pairing.columns // 2
-    if pairing.interleaved:
-        return jax.lax.slice_in_dim(x, side, pairing.columns, 2, axis=-1)
-    return jax.lax.slice_in_dim(x, side * half, (side + 1) * half, axis=-1)
-
-
-# Each takes the pairing, the row's width and the node's arguments.
-PAIR_STEPS: dict[str, Callable[..., jax.Array]] = {
-    "first": functools.partial(_side, 0),
-    "second": functools.partial(_side, 1),
-    "join": join,
-    "is_paired": lambda pairing, width: jnp.arange(width) < pairing.columns,
-}
+    def gather(self, width: int, *arrays: jax.Array) -> jax.Array:
+        """Returns the rows with these two sides, and with the rest of the last array's rows."""
+        move = self.move((*jnp.broadcast_shapes(*(array.shape[:-1] for array in arrays)), width))
+        parts = *arrays[:2], self.scatter(width, arrays[2])[2]
+        return move.gather(map(jnp.broadcast_to, parts, move.parts))

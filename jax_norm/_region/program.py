@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from jax_norm._region.arrays import FLOAT32
-from jax_norm._region.pairs import PAIR_STEPS, Pairing
+from jax_norm._region.pairs import Pairing
 from jax_norm._region.reductions import REDUCTIONS
 
 
@@ -50,9 +50,8 @@ class Node(NamedTuple):
     | pooled_count | | from a row's mean, variance and count, its pool's count |
     | pooled_sum | | the sum of the argument over the pool |
     | inverse_pool | | 1 / the number of rows in a pool |
-    | first, second | | that column of each pair |
-    | join | | the two arguments in the columns of each pair, and 0 in the other columns |
-    | is_paired | | whether the column belongs to a pair |
+    | part | 0 or 1 | that part of the row, under the move of the program's `Pairing` |
+    | whole | | the third argument, with the first two in the place of those parts |
     | is_kept | a `Dropout` | from the two words of the row's seed, whether the element stays |
 
     A *pool* is the rows that share their statistics, such as a group's channels. Under a mask,
@@ -70,8 +69,8 @@ class Node(NamedTuple):
 POOLS = ("pooled_mean", "pooled_variance", "pooled_count", "pooled_sum")
 _SPANS = {
     **dict.fromkeys([*REDUCTIONS, *POOLS], Span.ROW),
-    **dict.fromkeys(("first", "second"), Span.PAIR),
-    **dict.fromkeys(("join", "is_paired", "is_kept", "column"), Span.ELEMENT),
+    "part": Span.PAIR,
+    **dict.fromkeys(("whole", "is_kept", "column"), Span.ELEMENT),
 }
 
 
@@ -169,8 +168,8 @@ class Builder:
         self, op: str, *args: int, param: Any = None, is_bool: bool = False, coarse: bool = False
     ) -> int:
         first = self.nodes[args[0]] if args else None
-        if first and first.op == "join" and op in ("first", "second"):
-            return first.args[op == "second"]
+        if first and first.op == "whole" and op == "part":
+            return first.args[param]
         if op == "sub" and self.nodes[args[1]] == Node("constant", (), 0):  # Those are 0.0's bits.
             return args[0]
         if first and (first.op, first.param) == (op, param) and op == "narrow":
@@ -253,6 +252,6 @@ def _prune(nodes: Sequence[Node], results: Mapping[str, int], pairing: Pairing |
     kept = tuple(nodes)
     if len(new) < len(nodes):
         kept = tuple(nodes[n]._replace(args=tuple(new[a] for a in nodes[n].args)) for n in new)
-    has_pairs = any(node.op in PAIR_STEPS for node in kept)
+    has_pairs = any(node.op in ("part", "whole") for node in kept)
     named = tuple((name, new[number]) for name, number in results.items())
     return Program(kept, named, pairing if has_pairs else None)

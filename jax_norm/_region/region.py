@@ -10,6 +10,7 @@ from jax_norm._region.arrays import FLOAT32, Names, Shape
 from jax_norm._region.geometry import Channels, Geometry
 from jax_norm._region.moves import Move, part_names
 from jax_norm._region.program import Program, needed_for, numbered
+from jax_norm._region.windows import Windows
 
 Implementation = Literal["cuda", "xla"] | None
 
@@ -27,12 +28,14 @@ class Computation:
       dtypes: That of each of the program's results.
       inputs_of_norms: The nodes that a norm normalizes, with the dtypes that hold them exactly.
       arithmetic: The dtype that all nodes compute in.
+      windows: Those over which its result `POOLED` is pooled.
     """
 
     program: Program
     dtypes: tuple[tuple[str, np.dtype], ...]
     inputs_of_norms: tuple[tuple[int, np.dtype], ...]
     arithmetic: np.dtype = FLOAT32
+    windows: Windows | None = None
 
     @classmethod
     def of(
@@ -166,6 +169,18 @@ class Region:
     def gives_output(self) -> bool:
         """Whether the norm's output is used, and not only its moments or its total."""
         return self.results[0].name == self.computation.program.results[0][0]
+
+    @property
+    def is_final(self) -> bool:
+        """Whether it has taken moves or pooling, and so can take nothing more."""
+        return bool(self.moves or self.computation.windows)
+
+    def without_unused_results(self) -> "Region":
+        """Returns the region with a computation that gives no more than its `results`."""
+        old, names = self.computation, {result.name for result in self.results}
+        dtypes = {name: dtype for name, dtype in old.dtypes if name in names}
+        new = Computation.of(old.program, dtypes, dict(old.inputs_of_norms), old.arithmetic)
+        return dataclasses.replace(self, computation=dataclasses.replace(new, windows=old.windows))
 
     def with_first_axis(
         self, geometry: Geometry, size: int, varying: Collection[str], mesh_axes: Hashable

@@ -176,8 +176,10 @@ class _Growth:
             return False
         if steps.dtype(var).itemsize > steps.dtype(self.y).itemsize and self._is_only_summed(var):
             return False
-        if kind != StepKind.ELEMENTWISE:  # RoPE may end on a reshape.
-            source = self.graph.producer(eqn.invars[0])
+        if kind != StepKind.ELEMENTWISE:  # RoPE may end on a reshape that restores the rows.
+            source = (
+                None if shape(eqn.invars[0]) == self.shape else self.graph.producer(eqn.invars[0])
+            )
             return StepKind.COLUMNS in (kind, source and self.taken.get(source))
         step, sources = steps.step_of(self.graph, eqn), variables(eqn)
         op = step and step.only_op()

@@ -45,7 +45,7 @@ class Columns:
         self.rows = rows[:-1]
         paired = np.arange(pairing.columns)
         first, second = paired.reshape(-1, 2).T if pairing.interleaved else paired.reshape(2, -1)
-        self.sides = {"first": first, "second": second}
+        self.sides = first, second
         self.parts: dict[Part, np.ndarray] = {"whole": np.arange(self.width), "half": first}
         if pairing.columns < self.width:
             self.parts |= {"paired": paired, "rest": np.arange(pairing.columns, self.width)}
@@ -91,24 +91,26 @@ class Columns:
             )
 
         def half(labels: np.ndarray) -> int | None:
-            for side, columns in self.sides.items():
+            for side, columns in enumerate(self.sides):
                 if (node := one(labels, columns)) is not None:
-                    return apply(side, node)
-            return one(labels, self.sides["first"], is_half=True)
+                    return apply("part", node, param=side)
+            return one(labels, self.sides[0], is_half=True)
 
         def paired(labels: np.ndarray) -> int | None:
             if (node := one(labels, np.arange(len(labels)))) is not None:
                 return node
-            first, second = (half(labels[columns]) for columns in self.sides.values())
-            return None if first is None or second is None else apply("join", first, second)
+            first, second = (half(labels[columns]) for columns in self.sides)
+            return None if first is None or second is None else apply("whole", first, second, zero)
 
         def either(if_paired: int | None, otherwise: int | None, part: Part) -> Value:
             if if_paired is None or otherwise is None:
                 raise Unsupported
-            is_paired = apply("is_paired", is_bool=True)
-            return Value(apply("select_n", is_paired, otherwise, if_paired), part)
+            sides = (
+                zero if if_paired == zero else apply("part", if_paired, param=i) for i in (0, 1)
+            )
+            return Value(apply("whole", *sides, otherwise), part)
 
-        count, rest = 2 * len(self.sides["first"]), self.parts.get("rest")
+        count, rest = 2 * len(self.sides[0]), self.parts.get("rest")
         if (node := half(labels)) is not None:
             return Value(node, "half")
         if rest is None:

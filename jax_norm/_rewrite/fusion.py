@@ -14,6 +14,7 @@ from jax_norm._rewrite.absorb import Limits, Selection, absorb
 from jax_norm._rewrite.annotations import AnnotatedGraph
 from jax_norm._rewrite.graph import Graph
 from jax_norm._rewrite.limits import fits_a_kernel
+from jax_norm._rewrite.moves.hoist import hoist_transpose
 from jax_norm._rewrite.moves.take import take_moves
 from jax_norm._rewrite.steps import StepKind
 from jax_norm._rewrite.translate import Fused, translate
@@ -46,7 +47,7 @@ def fuse_markers(
     return graph.annotated()
 
 
-def _fuse(graph: Graph, norm: JaxprEqn, mapped: int) -> None:
+def _fuse(graph: AnnotatedGraph, norm: JaxprEqn, mapped: int) -> None:
     """Decides the norm's path, and gives it the largest region that can run."""
     if not (step := steps.step_of(graph, norm)):
         return
@@ -55,15 +56,23 @@ def _fuse(graph: Graph, norm: JaxprEqn, mapped: int) -> None:
     graph.replace([old], [norm])
     if region.reason:  # XLA fuses the JAX path itself.
         return
+    y = _grow(graph, norm, step.kind)
+    if (grown := graph.producer(y)) and (hoisted := hoist_transpose(graph, grown)):
+        _grow(graph, hoisted, step.kind)
 
-    selection, largest = _largest(graph, norm, Limits(_NEIGHBOURS[step.kind]))
+
+def _grow(graph: Graph, norm: JaxprEqn, kind: StepKind) -> Any:
+    """Gives the norm its neighbours, and returns one of the new marker's results."""
+    selection, largest = _largest(graph, norm, Limits(_NEIGHBOURS[kind]))
     warning = None if _is_built(largest) else compiler.why_unavailable()
     if warning or not _put(graph, norm, largest, selection):
         smaller = _largest_built(graph, norm, selection)
         region = dataclasses.replace(
             smaller.region, warning=warning if len(largest.eqns) > 1 else None
         )
-        _put(graph, norm, smaller._replace(region=region), selection)
+        largest = smaller._replace(region=region)
+        _put(graph, norm, largest, selection)
+    return norm.outvars[0] if norm in graph else largest.outvars[0]
 
 
 def _largest(graph: Graph, norm: JaxprEqn, limits: Limits) -> tuple[Selection, Fused]:

@@ -11,14 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
+from jax_norm._backends.row.tile import can_have_a_tile
 from jax_norm._cost.regions import NOT_LAST
+from jax_norm._region.arrays import Shape
 from jax_norm._region.from_jaxpr import inner_jaxprs
 from jax_norm._region.geometry import Geometry, Rows
+from jax_norm._region.index_maps import turned
+from jax_norm._region.moves import Move
 from jax_norm._region.region import Region
 from jax_norm._rewrite import steps
 from jax_norm._rewrite.graph import Graph, all_eqns
+from jax_norm._rewrite.moves.chain import is_on_one_device
 from jax_norm._rewrite.steps import dtype
-from jax_norm._runtime import extension
+from jax_norm._runtime import compiler, extension
 
 # XLA gives these the layout of their neighbours. Up to _REACH of them may lie between a norm and a
 # convolution.
@@ -75,20 +80,33 @@ def as_convolutions_have_it(graph: Graph, region: Region, x: Any, y: Any) -> Reg
 
 
 def move_channels_last(graph: Graph, eqn: JaxprEqn) -> None:
-    """Gives a kernel to a row norm over the channels of a channels-first image, as in ConvNeXt.
+    """Gives a kernel to a row norm over one axis that is not the last, if that needs no copy.
 
-    Between convolutions, XLA stores that image channels-last.
+    Between convolutions, as in ConvNeXt, XLA stores a channels-first image channels-last. Elsewhere
+    the kernel may be able to turn its arrays.
     """
     region, (x, *_), (y, *_) = eqn.params["region"], eqn.invars, eqn.outvars
-    if (
-        region.reason != f"no kernel for {NOT_LAST}"
-        or region.is_softmax
-        or "mask" in region.operand_names
-    ):
+    is_norm = not region.is_softmax and "mask" not in region.operand_names
+    if region.reason != f"no kernel for {NOT_LAST}" or not is_norm or len(region.geometry.axes) > 1:
         return
-    if region.geometry.axes == (len(region.shape) - 3,) and is_stored_channels_last(graph, x, y):
-        moved = dataclasses.replace(region, geometry=Rows(region.geometry.axes, True), reason=None)
-        graph.replace([eqn], [eqn.replace(params={"region": moved})])
+    shape, (axis,) = region.shape, region.geometry.axes
+    moved = dataclasses.replace(region, geometry=Rows((axis,), True), reason=None)
+    if is_stored_channels_last(graph, x, y):
+        if axis != len(shape) - 3:
+            return
+    elif can_turn(shape, axis) and is_on_one_device(x) and not compiler.why_unavailable():
+        wholes = [name for name, placed in region.operands if placed.shape == shape]
+        wholes += [result.name for result in region.results]
+        moved = dataclasses.replace(moved, moves=tuple((name, Move(shape)) for name in wholes))
+    else:
+        return
+    graph.replace([eqn], [eqn.replace(params={"region": moved})])
+
+
+def can_turn(shape: Shape, axis: int) -> bool:
+    """Returns whether a row kernel can normalize that axis of an array where the array lies."""
+    order = Rows((axis,), is_moved=True).order(len(shape))
+    return can_have_a_tile(shape[axis]) and turned(Move(shape).transposed(order)) is not None
 
 
 def is_stored_channels_last(graph: Graph, x: Any, y: Any) -> bool:

@@ -62,7 +62,7 @@ class Operands:
         )
         node = self.builder.operand(name, span, dtype(source) == np.bool_)
         node = functools.reduce(self.rounded, roundings, node)
-        return self.builder.apply("first", node) if placement.part == "half" else node
+        return self.builder.apply("part", node, param=0) if placement.part == "half" else node
 
     def rounded(self, number: int, target: np.dtype) -> int:
         """Returns the node, rounded to that dtype unless it is known to fit."""

@@ -39,11 +39,16 @@ def moved_in(function, *arrays):
     return counts
 
 
-def lowered(function, *arrays, compiles=True):
-    """The number of kernels in forward and backward, and what XLA does to the larger arrays."""
+def lowered_text(function, *arrays, compiles=True):
+    """Forward and backward, lowered for CUDA."""
     ours, nothing = fused(function, "cuda"), mock.Mock(result=lambda: b"")
     with mock.patch.object(compiler, "start", compiler.start if compiles else lambda *_: nothing):
-        text = lower_for_cuda(functools.partial(step, ours), arrays, draw_gradients(ours, arrays))
+        return lower_for_cuda(functools.partial(step, ours), arrays, draw_gradients(ours, arrays))
+
+
+def lowered(function, *arrays, compiles=True):
+    """The number of kernels in forward and backward, and what XLA does to the larger arrays."""
+    text = lowered_text(function, *arrays, compiles=compiles)
     return len(re.findall(r"custom_call @jax_norm_", text)), left_to_xla(text, arrays[0].size // 2)
 
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_norm._region.moves import Move, Moves, part_names
+from jax_norm._region.index_maps import turned
+from jax_norm._region.moves import Move, Moves, is_rest, part_names
 from jax_norm._region.program import Program
 
 LEAST_SHARED_BYTES = 99 << 10  # What a block can have on every supported chip.
@@ -29,6 +30,9 @@ class Role(enum.IntEnum):
     BITS = 9  # Booleans of x's shape, with a byte for each vector.
     BITS_OUTPUT = 10
     PART = 11  # A further part of the moved array before it.
+    REST = 12  # The memory of a result's part, in which the other elements are already right.
+    POOLED = 13  # It has a value for each window.
+    POOLED_OUTPUT = 14
 
 
 class Buffer(NamedTuple):
@@ -39,14 +43,21 @@ class Buffer(NamedTuple):
     runs: int = 2  # The runs of axes along which it varies, if the kernel must find its place.
     move: Move | None = None
 
+    @property
+    def turned(self) -> Move | None:
+        """The move of its transpose, if the kernel has to follow that one."""
+        return self.move and turned(self.move) if self.role != Role.REST else None
+
 
 def with_parts(buffers: Iterable[Buffer], moves: Moves) -> tuple[Buffer, ...]:
     """Returns the buffers with their moves, each followed by its further parts."""
-    return tuple(
-        Buffer(name, Role.PART, buffer.dtype) if number else buffer._replace(move=moves.get(name))
-        for buffer in buffers
-        for number, name in enumerate(part_names(moves, [buffer.name]))
-    )
+    result = []
+    for buffer in buffers:
+        role = Role.REST if is_rest(buffer.name) else buffer.role
+        _, *further = part_names(moves, [buffer.name])
+        result.append(buffer._replace(role=role, move=moves.get(buffer.name)))
+        result += (Buffer(name, Role.PART, buffer.dtype) for name in further)
+    return tuple(result)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,6 +11,7 @@ import numpy as np
 from jax_norm._backends.codegen.buffers import Buffer, Role
 from jax_norm._backends.codegen.expressions import type_of
 from jax_norm._region.index_maps import BLOCK, Axis, IndexMap, gaps_of, index_maps
+from jax_norm._region.moves import rest_name
 
 
 def type_and_map(buffers: Sequence[Buffer], number: int) -> str:
@@ -21,8 +22,8 @@ def type_and_map(buffers: Sequence[Buffer], number: int) -> str:
 
 def map_definitions(buffers: Sequence[Buffer]) -> Iterator[str]:
     for number, buffer in enumerate(buffers):
-        if buffer.move:
-            maps = index_maps(buffer.move) or ()
+        if buffer.move and buffer.role != Role.REST:
+            maps = index_maps(buffer.turned or buffer.move) or ()
             yield f"struct Map{number} {{ __device__ static Spot find(uint32_t block) {{"
             for part, index_map in enumerate(maps):
                 yield _find_in_part(part, index_map, is_last=part == len(maps) - 1)
@@ -31,9 +32,10 @@ def map_definitions(buffers: Sequence[Buffer]) -> Iterator[str]:
 
 def gap_clearing(buffers: Sequence[Buffer]) -> Iterator[str]:
     """Yields the statements that write zeros where the results' parts have elements to spare."""
+    names = {buffer.name for buffer in buffers}
     for number, buffer in enumerate(buffers):
-        if buffer.move and buffer.role == Role.OUTPUT:
-            for part, gaps in enumerate(gaps_of(buffer.move) or ()):
+        if buffer.move and buffer.role == Role.OUTPUT and rest_name(buffer.name) not in names:
+            for part, gaps in enumerate(gaps_of(buffer.turned or buffer.move) or ()):
                 for start, width, pitch, rows in gaps:
                     sizes = f"{start // BLOCK}, {width // BLOCK}, {pitch // BLOCK}, {rows}"
                     yield f"clear_gap<{type_of(buffer.dtype)}, {sizes}>({number + part});"

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Mapping
 
+import jax
 import numpy as np
 
 from jax_norm._backends.backend import (
@@ -23,6 +24,7 @@ from jax_norm._backends.task import ArrayType, RowSkeleton, Shaped, Task, shape_
 from jax_norm._region.arrays import FLOAT32, Arrays, Names
 from jax_norm._region.backward import Saved, backward, gradient_name
 from jax_norm._region.masked_rows import with_sums
+from jax_norm._region.moves import Move
 from jax_norm._region.program import Program, Span
 from jax_norm._region.reductions import REDUCTIONS
 from jax_norm._region.saving import differentiate
@@ -75,6 +77,14 @@ class GeneratedRows(Backend):
         self, task: Task, operands: Arrays, results: Names, launch: Launch
     ) -> Arrays | None:
         return arrange(task, operands, results, launch)
+
+    def moves_taken(
+        self, task: Task, operands: Mapping[str, Shaped], results: Names
+    ) -> tuple[tuple[str, Move], ...]:
+        shape, types = shape_of_x(operands), map(task.type_of, results)
+        written = (jax.ShapeDtypeStruct(t.shape(shape), t.dtype) for t in types)
+        spec = spec_of(task, operands, dict(zip(results, written, strict=True)))
+        return task.moves if spec.tile else super().moves_taken(task, operands, results)
 
     def custom_call(
         self,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jax_norm._backends.codegen.buffers import Role
-from jax_norm._backends.codegen.expressions import Source, literal
+from jax_norm._backends.codegen.expressions import Source, literal, type_of
 from jax_norm._backends.codegen.maps import gap_clearing, map_definitions, type_and_map
 from jax_norm._backends.row.process import before_words, process_lines
 from jax_norm._backends.row.schedule import schedule
@@ -60,14 +60,15 @@ def source_of(spec: RowSpec) -> Source:
     variant = [spec.vector_size, spec.ragged, True, True, bool(pairing and not pairing.interleaved)]
     sums = list(spec.with_role(Role.SUM))
     in_shared, in_registers = sums[: spec.shared_sums], sums[spec.shared_sums :]
+    process = process_lines(spec, phases)
     parts = {
         "maps": map_definitions(spec.buffers),
         "members": [f"Values sum{number} = {{}};" for number in in_registers],
-        "fetch": _fetch(spec),
+        "fetch": _fetch_tile(spec) if spec.tile else _fetch(spec),
         "start": [*_tables(spec, converts=False), *gap_clearing(spec.buffers)]
         + [f"set_sum({number}, {slots[number]}, Values{{}});" for number in in_shared],
         "prepare": _tables(spec, converts=True),
-        "process": process_lines(spec, phases),
+        "process": _process_tile(spec, process) if spec.tile else process,
         "finish": [
             f"if (!passes_all({len(kinds)})) return;",
             *(f"set_sum({number}, {slots[number]}, sum{number});" for number in in_registers),
@@ -108,6 +109,9 @@ def source_of(spec: RowSpec) -> Source:
         "segments": spec.segments,
         "full_width": spec.lanes * spec.segments * ELEMENTS * spec.is_full,
     }
+    if spec.tile:
+        needs["rows_per_layer"], needs["tile_layers"] = spec.tile
+        needs["staged_units"] = spec.staged_units
     return Source(source, _KERNEL, _SYMBOL, spec.buffers, needs)
 
 
@@ -130,7 +134,40 @@ def _fetch(spec: RowSpec) -> Iterator[str]:
         yield f"{method}(row, {number}, {spec.slots[number]});"
     for opening, method in (("if (are_aligned()) {", "elements"), ("} else {", "unaligned")):
         yield opening
-        for number in spec.with_role(Role.INPUT):
+        for number in sorted(spec.with_role(Role.INPUT).keys() - spec.turned(Role.INPUT)):
             how = type_and_map(spec.buffers, number)
             yield f"fetch_{method}<{how}>(row, {number}, {spec.slots[number]});"
     yield "}"
+
+
+def _tile(spec: RowSpec) -> str:
+    assert spec.tile is not None
+    sizes = spec.lanes * spec.segments, *spec.tile, spec.layer_bytes
+    return f"const auto tile = tile_from<TileShape{{{', '.join(map(str, sizes))}}}>(row);"
+
+
+def _each_layer(lines: Iterator[str]) -> list[str]:
+    return ["tile.each_layer([&](const Row& row, int layer) {", *lines, "});"]
+
+
+def _fetch_tile(spec: RowSpec) -> Iterator[str]:
+    yield _tile(spec)
+    for number in spec.turned(Role.INPUT):
+        args = f"parts_of({number}), {spec.slots[number]}, are_aligned()"
+        yield f"tile.fetch<{type_and_map(spec.buffers, number)}>({args});"
+    yield from _each_layer(_fetch(spec))
+
+
+def _process_tile(spec: RowSpec, of_a_row: Iterator[str]) -> Iterator[str]:
+    inputs, outputs = spec.turned(Role.INPUT), spec.turned(Role.OUTPUT)
+    yield _tile(spec)
+    for number, buffer in inputs.items():
+        yield f"tile.turn_input<{type_of(buffer.dtype)}>({spec.slots[number]});"
+    yield from ["__syncthreads();"] * bool(inputs)
+    yield from _each_layer(of_a_row)
+    yield from ["__syncthreads();"] * bool(outputs)
+    for number in outputs:
+        how = type_and_map(spec.buffers, number)
+        yield f"tile.write<{how}>(parts_of({number}), {spec.slots[number]});"
+    # A thread's neighbours in its warp have read from its buffer, which it is about to fill again.
+    yield "__syncthreads();" if outputs else "__syncwarp();"

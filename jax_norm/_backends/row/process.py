@@ -151,6 +151,8 @@ class _Process:
             Role.TABLE: f"read_table({slot}",
             Role.POSITION: f"read_position<{type_of(buffer.dtype)}, {buffer.runs}>(row, {number}",
         }[buffer.role]
+        if buffer.turned:
+            call = f"tile.read<{type_of(buffer.dtype)}>(layer, {slot}"
         return f"Values in{operand}; {call}, in{operand});"
 
     def _define(self, number: int, side: int) -> str:
@@ -167,12 +169,12 @@ class _Process:
                 return f"in{number}[{element}]"
             case "narrow" if number in self.spec.table_roundings.values():
                 return args[0]
-            case "first" | "second":
-                return self._name(node.args[0], int(node.op == "second"))
-            case "join" if self.spec.pairs_all:
+            case "part":
+                return self._name(node.args[0], int(node.param == 1))
+            case "whole" if self.spec.pairs_all:
                 return args[side]
-            case "join":
-                return f"is_paired(row, {element}) ? {args[side]} : 0.0f"
+            case "whole":
+                return f"is_paired(row, {element}) ? {args[side]} : {args[2]}"
             case "div" if self._divides_once(number):
                 return f"divisor{number}.quotient({args[0]})"
             case "eq" if self._label_of(number) is not None:
@@ -182,8 +184,8 @@ class _Process:
                 return f"__fsub_rn({args[0]}, {args[1]})"
             case "is_kept":
                 return f"kept{number} >> {element} & 1"
-            case "is_paired" | "column":
-                return f"{node.op}(row, {element})"
+            case "column":
+                return f"column(row, {element})"
         return expression(node, args)
 
     def _write(self, name: str) -> _Lines:
@@ -198,6 +200,8 @@ class _Process:
             value = unrounded(self.nodes, value, buffer.dtype)
         how = type_and_map(self.spec.buffers, number)
         store = f"write_elements<{how}>(row, {number}, out{number});"
+        if buffer.turned:
+            store = f"tile.stage<{type_of(buffer.dtype)}>(layer, {slot}, out{number});"
         if buffer.role == Role.SUM:
             store = f"if (row.exists) add_to_sum({number}, {slot}, out{number});"
         return [f"Values out{number};"], self._each(f"out{number}[{{i}}] = {{v}};", value), [store]

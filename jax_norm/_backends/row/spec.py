@@ -16,8 +16,10 @@ from jax_norm._backends.codegen.buffers import (
 )
 from jax_norm._backends.codegen.simplify import simplified
 from jax_norm._backends.packing import columns_with_phase
+from jax_norm._backends.row.tile import Tile, tiles
 from jax_norm._backends.task import RowSkeleton, Shaped, Task
 from jax_norm._region.from_jaxpr import FLOATS
+from jax_norm._region.index_maps import BLOCK
 from jax_norm._region.instructions import instructions_for
 from jax_norm._region.program import Span
 
@@ -56,6 +58,7 @@ class RowSpec(BaseSpec):
       lanes: The threads in a segment of a row or piece, or 0 if the planner chooses.
       segments: The segments of a row or piece, likewise.
       is_full: Whether a row has elements for all of those threads.
+      tile: If it has turned arrays, the rows that a block works on. None if it cannot have one.
     """
 
     vector_size: int
@@ -67,10 +70,17 @@ class RowSpec(BaseSpec):
     lanes: int = 0
     segments: int = 0
     is_full: bool = False
+    tile: Tile | None = None
+
+    def turned(self, role: Role) -> dict[int, Buffer]:
+        return {number: buffer for number, buffer in self.with_role(role).items() if buffer.turned}
 
     @functools.cached_property
     def slots(self) -> dict[int, int]:
-        """For inputs and words, their offsets in a row's buffer. Tables and sums are numbered."""
+        """For inputs and words, their offsets in a row's buffer. Tables and sums are numbered.
+
+        For a turned result, it is the distance from its place back to the buffers.
+        """
         slots, units = {}, 0
         for number, buffer in self.with_role(Role.INPUT).items():
             slots[number] = units * _UNIT_STRIDE
@@ -79,6 +89,10 @@ class RowSpec(BaseSpec):
             slots[number] = (units + i // 4) * _UNIT_STRIDE + i % 4 * 4
         for role in (Role.TABLE, Role.SUM):
             slots |= {number: i for i, number in enumerate(self.with_role(role))}
+        units = 0
+        for number, buffer in self.turned(Role.OUTPUT).items():
+            units += self.layers * buffer.dtype.itemsize
+            slots[number] = units * _UNIT_STRIDE
         return slots
 
     @functools.cached_property
@@ -94,10 +108,23 @@ class RowSpec(BaseSpec):
         return roundings
 
     @property
+    def layers(self) -> int:
+        return self.tile.layers if self.tile else 1
+
+    @property
+    def layer_bytes(self) -> int:
+        """The distance between the inputs of two layers in a buffer."""
+        return self.buffer_units // self.layers * _UNIT_STRIDE
+
+    @property
+    def staged_units(self) -> int:
+        return self.layers * sum(b.dtype.itemsize for b in self.turned(Role.OUTPUT).values())
+
+    @property
     def buffer_units(self) -> int:
         """Each byte of an element takes one unit, and so do four words."""
         input_bytes = sum(buffer.dtype.itemsize for buffer in self.with_role(Role.INPUT).values())
-        return input_bytes + math.ceil(len(self.with_role(Role.WORD)) / 4)
+        return self.layers * (input_bytes + math.ceil(len(self.with_role(Role.WORD)) / 4))
 
     @property
     def shared_sums(self) -> int:
@@ -113,7 +140,11 @@ class RowSpec(BaseSpec):
         """
         roles = [buffer.role for buffer in self.buffers]
         is_light = roles.count(Role.INPUT) == 1 and not {Role.SUM, Role.POSITION} & {*roles}
-        return 2 if is_light and not self.ragged and len(self.program.nodes) <= _SHORT else 1
+        return (
+            2
+            if is_light and not (self.ragged or self.tile) and len(self.program.nodes) <= _SHORT
+            else 1
+        )
 
     @property
     def start_rows(self) -> int:
@@ -132,11 +163,13 @@ class RowSpec(BaseSpec):
         results = (number for _, number in self.program.results)
         return _SKELETON_INSTRUCTIONS + instructions_for(self.program.nodes, results)
 
-    def fits(self, threads: int = _FEWEST_THREADS) -> bool:
-        """Returns whether a block of that many threads, on one row, fits every chip."""
+    def fits(self, threads: int = _FEWEST_THREADS, rows: int = 1) -> bool:
+        """Returns whether a block with that many threads on each of its rows fits every chip."""
         tables, sums = (len(self.with_role(role)) for role in (Role.TABLE, Role.SUM))
-        units = 4 * tables + max(4 * self.shared_sums + 2 * (self.buffer_units + 1), 4 * sums)
-        has_room = _EXCHANGE_BYTES + threads * units * _UNIT_BYTES <= LEAST_SHARED_BYTES
+        totals = not self.tile  # A row that is streamed has those in its buffer too.
+        in_use = 4 * self.shared_sums + self.staged_units + 2 * (self.buffer_units + totals)
+        units = 4 * tables * 32 * math.ceil(threads / 32) + threads * rows * max(in_use, 4 * sums)
+        has_room = _EXCHANGE_BYTES + units * _UNIT_BYTES <= LEAST_SHARED_BYTES
         return has_room and len(self.buffers) <= MAX_BUFFERS and sums <= _MAX_SUMS
 
 
@@ -187,7 +220,7 @@ def spec_of(task: Task, operands: Mapping[str, Shaped], results: Mapping[str, Sh
         return spec
     lanes = _choose_lanes(spec, threads)
     segments = math.ceil(threads / lanes)
-    return dataclasses.replace(
+    spec = dataclasses.replace(
         spec,
         one_block=True,
         flat=not spec.ragged and math.prod(shape[rows.stop : -1]) == 1,
@@ -195,6 +228,18 @@ def spec_of(task: Task, operands: Mapping[str, Shaped], results: Mapping[str, Sh
         segments=segments,
         is_full=lanes * segments * ELEMENTS == width,
     )
+    has_bands = spec.flat and math.prod(shape[rows.start : rows.stop]) % BLOCK == 0
+    return _with_a_tile(spec) if has_bands and (not pairing or pairing.interleaved) else spec
+
+
+def _with_a_tile(spec: RowSpec) -> RowSpec:
+    """Returns the spec with the best tile that fits, if it needs one and any does."""
+    sizes = [buffer.dtype.itemsize for buffer in spec.buffers if buffer.turned]
+    threads = spec.lanes * spec.segments
+    for tile in tiles(threads, min(sizes), ELEMENTS * max(sizes)) if sizes else ():
+        if (tiled := dataclasses.replace(spec, tile=tile)).fits(threads, tile.rows_per_layer):
+            return tiled
+    return spec
 
 
 def _choose_lanes(spec: RowSpec, threads: int) -> int:

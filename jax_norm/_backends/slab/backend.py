@@ -15,7 +15,7 @@ from jax_norm._backends.backend import (
     bytes_per_element,
 )
 from jax_norm._backends.codegen import attributes
-from jax_norm._backends.packing import VectorBits, vector_axis
+from jax_norm._backends.packing import Pooled, VectorBits, vector_axis
 from jax_norm._backends.slab.arrange import MAX_INDEX, arrange
 from jax_norm._backends.slab.printer import source_of
 from jax_norm._backends.slab.result_types import BYTE, result_types
@@ -28,7 +28,10 @@ from jax_norm._region.channels import by_channel
 from jax_norm._region.pool import Pool
 from jax_norm._region.program import Program, Span, needed_for
 from jax_norm._region.saving import differentiate
+from jax_norm._region.windows import POOLED, WINNERS
 from jax_norm._runtime import extension
+
+_MAX_POOLED = 2**32  # The kernel numbers x's vectors and positions in 32 bits.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,17 +65,24 @@ class GeneratedSlabs(Backend):
         dtypes = {name: candidates.get(number, FLOAT32) for name, number in saved}
         types = result_types(request, forward, dtypes | dict(computation.dtypes))
 
+        types.pop(POOLED, None)
         bits = _bits(request, {**request.types, **types})
         predicate = best_predicate(backward, sizes | bytes_per_element(types)) if bits else None
         if predicate is not None:
             forward, backward = keep_bits(forward, backward, saved, predicate)
             types[BITS] = ArrayType(BYTE, request.types["x"].varies, bits)
-        types = {
-            n: t
-            for n, t in types.items()
-            if n in backward.operands or n in dict(computation.dtypes)
-        }
-        return Directions(forward.only(types), backward, types, frozenset(backward.operands))
+        kept, results = {*backward.operands}, dict(forward.results)
+        if windows := computation.windows:
+            pooled = ArrayType(
+                dict(computation.dtypes)[POOLED], request.types["x"].varies, Pooled(windows)
+            )
+            types[POOLED] = pooled
+            if windows.is_max and request.wanted:
+                types[WINNERS], results[WINNERS] = pooled._replace(dtype=BYTE), results[POOLED]
+                kept.add(WINNERS)
+        types = {n: t for n, t in types.items() if n in kept or n in dict(computation.dtypes)}
+        forward = forward.with_results({name: results[name] for name in types})
+        return Directions(forward, backward, types, frozenset(kept))
 
     def handed_to_apply(self, program: Program, results: Iterable[str]) -> dict[str, int]:
         """Returns the last values that are computed for each channel."""
@@ -84,6 +94,9 @@ class GeneratedSlabs(Backend):
     def exceeded_limit(self, task: Task, operands: Mapping[str, Shaped]) -> str | None:
         if math.prod(task.slabs.channels_shape(shape_of_x(operands))) > MAX_INDEX:
             return f"x with more than {MAX_INDEX} channels in all samples together"
+        is_pooled = any(isinstance(t.packing, Pooled) for _, t in task.types)
+        if is_pooled and math.prod(shape_of_x(operands)) > _MAX_POOLED:
+            return f"pooling of more than {_MAX_POOLED} elements"
         return None
 
     def arrange(

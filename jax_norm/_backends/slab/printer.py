@@ -5,14 +5,16 @@ and the passes find it in a table that the owners have filled.
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from jax_norm._backends.codegen.buffers import Role
 from jax_norm._backends.codegen.expressions import Source, expression, literal, type_of, unrounded
 from jax_norm._backends.codegen.maps import gap_clearing, map_definitions, type_and_map
+from jax_norm._backends.slab import pooling
 from jax_norm._backends.slab.carry import SPARE_BYTES, Carried, choose_carried
 from jax_norm._backends.slab.spec import STREAMED, SlabSpec
 from jax_norm._region.program import POOLS, Span
+from jax_norm._region.windows import WINNERS
 
 _KERNEL = "jax_norm::slab::kernel<jax_norm::region::Op>"
 _SYMBOL = "_ZN8jax_norm4slab6kernelINS_6region2OpEEEvNT_4ArgsENS0_4PlanEPv"
@@ -30,6 +32,7 @@ namespace jax_norm::region {{
 struct Op : SlabBase<slab::Variant<{variant}>, {base}> {{
 using SlabBase::SlabBase;
 static constexpr int kValuesKept = {values_kept};
+static constexpr bool kPools = {pools};
 {members}
 
 __device__ static bool has_late(Fusion) {{ return {has_late}; }}
@@ -75,6 +78,10 @@ __device__ void apply(Fusion, SharedAddress tile, SharedAddress late_tile, Place
                       unsigned, bool carried) const {{
 {apply}
 }}
+
+__device__ __forceinline__ void pool(const slab::Walk& walk) const {{
+{pool}
+}}
 }};
 
 }}
@@ -89,7 +96,7 @@ def source_of(spec: SlabSpec) -> Source:
     derive = [*op.derive(waiting=True)]
     prepare = [*derive, *op.share(1, [number for number in second if number not in first])]
     parts = {
-        "maps": map_definitions(spec.buffers),
+        "maps": [*map_definitions(spec.buffers), *pooling.definition(spec)],
         "fetch": op.fetch(late=False),
         "fetch_late": op.fetch(late=True),
         "prefetch": op.prefetch(),
@@ -98,7 +105,8 @@ def source_of(spec: SlabSpec) -> Source:
         "accumulate": op.first_pass() if spec.pairs else [],
         "set_totals": [] if spec.applies else derive,
         "prepare": prepare if spec.applies else [],
-        "apply": op.second_pass() if spec.applies else [],
+        "apply": op.second_pass() if spec.applies and not spec.pools else [],
+        "pool": pooling.pass_over_windows(spec, op.at_each_tap()) if spec.pools else [],
         "members": op.members,
     }
     variant = element, element, spec.vector_size, spec.planar or spec.vector_size == 1, spec.ragged
@@ -108,6 +116,7 @@ def source_of(spec: SlabSpec) -> Source:
         variant=", ".join(map(literal, variant)),
         base=", ".join(map(str, base)),
         values_kept=len(first),
+        pools=literal(spec.pools),
         has_late=literal(bool(spec.slots(late=True)[0])),
         **{name: "\n".join(lines) for name, lines in parts.items()},
     )
@@ -120,7 +129,7 @@ def source_of(spec: SlabSpec) -> Source:
         "ragged",
         "applies",
     )
-    needs = {name: getattr(spec, name) for name in names}
+    needs = {name: getattr(spec, name) for name in names} | pooling.needs(spec)
     spare_bytes = SPARE_BYTES if op.carried and op.carried.needs_spare else 0
     needs["kept_bytes"] = spec.slots(late=False)[1] + spare_bytes
     needs["late_bytes"] = spec.slots(late=True)[1]
@@ -197,8 +206,12 @@ class _Op:
     # What every thread does.
 
     def fetch(self, late: bool) -> Iterator[str]:
+        policy = "later_use()" if self.spec.pools else "policy"  # No tile serves the windows.
         for number, slot in self.spec.slots(late)[0].items():
-            yield f"fetch_{self._method(number)}(fusion, {number}, {slot}, tile, at, policy);"
+            yield f"fetch_{self._method(number)}(fusion, {number}, {slot}, tile, at, {policy});"
+        for number, buffer in () if late else self.spec.with_role(Role.POOLED).items():
+            if buffer.name != WINNERS:
+                yield pooling.gradient_call(self.spec, "prefetch_pooled", number, "at")
 
     def prefetch(self) -> Iterator[str]:
         for number in self.spec.with_role(Role.INPUT):
@@ -227,16 +240,25 @@ class _Op:
             yield from ["if (carried) {", *short, "return; }"]
         yield from self._loop(self.spec.passes[1])
 
+    def at_each_tap(self) -> Iterator[str]:
+        (value, *_) = (self.spec.outputs[n] for n in self.spec.with_role(Role.POOLED_OUTPUT))
+        yield "Values taps;"
+        yield from self._loop(
+            self.spec.passes[1], [f"taps[i] = {self._name(value)};"], read=self._read_loaded
+        )
+        yield "pooled.add(first + t, taps);"
+
     def _loop(
         self,
         numbers: list[int],
         step: Sequence[str] = (),
         writes: bool = True,
         reads_carried: bool = False,
+        read: Callable[[int, str], tuple[str, str]] | None = None,
     ) -> Iterator[str]:
         """Computes those nodes for each element of a vector, followed by the lines of `step`."""
         reads = {
-            n: self._read(self.spec.number_of(self.nodes[n].param), f"in{n}")
+            n: (read or self._read)(self.spec.number_of(self.nodes[n].param), f"in{n}")
             for n in numbers
             if self.nodes[n].op == "operand" and self.nodes[n].span > Span.ROW
         }
@@ -248,13 +270,15 @@ class _Op:
             if node.span <= Span.ROW:
                 continue
             if number in reads:
-                read, value = reads[number]
-                before.append(read)
+                line, value = reads[number]
+                before.append(line)
             else:
                 value = expression(node, [*map(self._name, node.args)])
             inside.append(f"const {self._kind(number)} v{number} = {value};")
         for number, result in self.spec.outputs.items() if writes else ():
             buffer, out = self.spec.buffers[number], f"out{number}"
+            if buffer.role == Role.POOLED_OUTPUT:
+                continue
             if buffer.role == Role.BITS_OUTPUT:
                 before.append(f"unsigned {out} = 0;")
                 inside.append(f"{out} |= {self._name(result)} ? 1u << i : 0u;")
@@ -284,6 +308,9 @@ class _Op:
 
     def _read(self, number: int, name: str) -> tuple[str, str]:
         """Returns the line that reads a buffer's vector, and the expression for its element i."""
+        if self.spec.buffers[number].role == Role.POOLED:
+            call = pooling.gradient_call(self.spec, "read_pooled", number, "at", name)
+            return f"Values {name}; {call}", f"{name}[i]"
         assert self.spec.buffers[number].role in STREAMED
         is_late = self.spec.is_late(number)
         place = f"{self.spec.slots(is_late)[0][number]}, {'late_tile' if is_late else 'tile'}, at"
@@ -291,6 +318,10 @@ class _Op:
         if self.spec.buffers[number].role == Role.BITS:
             return f"const unsigned {name} = {call});", f"{name} >> i & 1"
         return f"Values {name}; {call}, {name});", f"{name}[i]"
+
+    def _read_loaded(self, number: int, name: str) -> tuple[str, str]:
+        kind = type_of(self.spec.buffers[number].dtype)
+        return f"Values {name}; widen<{kind}>(loaded{number}[t].words, {name});", f"{name}[i]"
 
     def _method(self, number: int) -> str:
         buffer = self.spec.buffers[number]

@@ -21,12 +21,13 @@ from jax_norm._backends.codegen.buffers import (
     with_parts,
 )
 from jax_norm._backends.codegen.simplify import simplified
-from jax_norm._backends.packing import vector_axis
+from jax_norm._backends.packing import Pooled, vector_axis
 from jax_norm._backends.task import Shaped, Task
 from jax_norm._region.arrays import Shape
 from jax_norm._region.bits import BITS
 from jax_norm._region.program import POOLS, Span, needed_for
 from jax_norm._region.reductions import REDUCTIONS
+from jax_norm._region.windows import Windows
 from jax_norm._runtime import extension
 
 STREAMED = (Role.INPUT, Role.POSITION, Role.REPEATED, Role.BITS)  # They pass through the tiles.
@@ -46,12 +47,20 @@ class SlabSpec(BaseSpec):
       planar: Whether x has an inner axis, along which its vectors then lie.
       ragged: Whether a plane may start inside a vector.
       gradients: The operands that are given gradients of x's size.
+      windows: Those of its pooled arrays, if it has any. It is then compiled for x's `channels`.
     """
 
     vector_size: int
     planar: bool
     ragged: bool
     gradients: frozenset[str]
+    windows: Windows | None = None
+    channels: int = 0
+
+    @property
+    def pools(self) -> bool:
+        """Whether its second pass goes over windows, and not over tiles."""
+        return bool(self.with_role(Role.POOLED_OUTPUT))
 
     @functools.cached_property
     def reductions(self) -> list[int]:
@@ -81,13 +90,14 @@ class SlabSpec(BaseSpec):
     @functools.cached_property
     def outputs(self) -> dict[int, int]:
         """The node of each result of x's size, by its buffer."""
-        results, outputs = dict(self.program.results), self.with_role(Role.OUTPUT, Role.BITS_OUTPUT)
+        results = dict(self.program.results)
+        outputs = self.with_role(Role.OUTPUT, Role.BITS_OUTPUT, Role.POOLED_OUTPUT)
         return {number: results[buffer.name] for number, buffer in outputs.items()}
 
     @property
     def applies(self) -> bool:
         """Whether there is a second pass. Otherwise the first writes any results of x's size."""
-        return not self.pairs or not self.waiting.isdisjoint(self.outputs.values())
+        return self.pools or not self.pairs or not self.waiting.isdisjoint(self.outputs.values())
 
     @functools.cached_property
     def passes(self) -> tuple[list[int], list[int]]:
@@ -119,7 +129,7 @@ class SlabSpec(BaseSpec):
         sizes = {
             number: max(self.elements(number) * buffer.dtype.itemsize, 4)
             for number, buffer in self.with_role(*STREAMED).items()
-            if self.is_late(number) == late
+            if self.is_late(number) == late and not (late and self.pools)
         }
         slots, total = {}, 0
         for number in sorted(sizes, key=lambda number: -sizes[number]):
@@ -147,7 +157,12 @@ def spec_of(
     shape, program = next(iter(operands.values())).shape, simplified(task.program)
     spans = {name: program.nodes[number].span for name, number in program.operands.items()}
 
+    packings = {name: task.packing_of(name) for name in (*operands, *results)}
+    pooled = {name: p.windows for name, p in packings.items() if isinstance(p, Pooled)}
+
     def operand_role(name: str, array: Shaped) -> Role:
+        if name in pooled:
+            return Role.POOLED
         if spans.get(name) != Span.ELEMENT:
             return Role.WORD if name in spans else Role.UNUSED
         if name == BITS or array.shape == shape:
@@ -155,6 +170,8 @@ def spec_of(
         return Role.REPEATED if array.shape[vector_axis(shape)] == 1 else Role.POSITION
 
     def result_role(name: str, array: Shaped) -> Role:
+        if name in pooled:
+            return Role.POOLED_OUTPUT
         is_word = (
             array.shape != shape or program.nodes[dict(program.results)[name]].op in REDUCTIONS
         )
@@ -175,6 +192,8 @@ def spec_of(
     buffers = with_parts(buffers, dict(task.moves))
     gradients = frozenset(n for n, t in task.types if n in operands and not t.packing)
     spec, copies = SlabSpec(program, buffers, 8, shape[-1] > 1, False, gradients), 1
+    if pooled:
+        spec = dataclasses.replace(spec, windows=next(iter(pooled.values())), channels=shape[-2])
     if (bits := {**operands, **results}.get(BITS)) is not None:
         size = math.prod(shape) // math.prod(bits.shape)
     else:

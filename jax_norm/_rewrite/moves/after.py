@@ -1,5 +1,6 @@
 """Follows a result through the moves that alone read it."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -46,14 +47,23 @@ def _is_free_for_xla(graph: Graph, eqn: JaxprEqn) -> bool:
     for user in graph.users(result):
         name = user.primitive.name
         if name == "dot_general" and eqn.primitive.name == "transpose":
-            batch = user.params["dimension_numbers"][1][user.invars.index(result)]
-            if not batch or sorted(batch) != [*range(len(batch))]:
+            if _takes_any_order(user, user.invars.index(result), eqn.params["permutation"]):
                 return True
         elif edges and name == _CONVOLUTION:
             return all(before == after for before, after, _ in edges)
         elif edges and name.startswith("reduce_window"):
             return True
     return False
+
+
+def _takes_any_order(product: JaxprEqn, operand: int, order: Sequence[int]) -> bool:
+    """Returns whether a product could as well read its operand before that transpose."""
+    contracted, batch = (axes[operand] for axes in product.params["dimension_numbers"])
+    if order[-1] == len(order) - 1:
+        return not batch or sorted(batch) != [*range(len(batch))]
+    # It needs its batch axes first, and its contracted axes before or after all the others.
+    kinds = ["b" if i in batch else "c" if i in contracted else "f" for i in np.argsort(order)]
+    return re.fullmatch("b*(c*f*|f*c*)", "".join(kinds)) is not None
 
 
 def _padding_of(convolution: JaxprEqn) -> Chain | None:

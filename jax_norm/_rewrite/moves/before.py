@@ -36,7 +36,9 @@ def chain_before(graph: AnnotatedGraph, norm: JaxprEqn, var: Any, depth: int) ->
         is_free = name == "reshape" or (name == "transpose" and below.has_slice)
         if name not in _STEPS or not (below.is_private or is_free) or _is_strided(eqn):
             return Chain.of(var)
-        if name in _SLICES:  # The array that it cuts has other parts, which others may read.
+        if name == "transpose" and _swaps_a_product(graph, eqn):
+            return Chain.of(var)
+        if name in SLICES:  # The array that it cuts has other parts, which others may read.
             below = _Below(is_private=False, has_slice=True)
         sources = [follow(source, depth - 1, below) for source in eqn.invars]
         move = _STEPS[name](eqn, eqn.outvars.index(var), [source.move for source in sources])
@@ -47,6 +49,20 @@ def chain_before(graph: AnnotatedGraph, norm: JaxprEqn, var: Any, depth: int) ->
 
 def _is_strided(eqn: JaxprEqn) -> bool:
     return any(stride != 1 for stride in eqn.params.get("strides") or ())
+
+
+def _swaps_a_product(graph: AnnotatedGraph, transpose: JaxprEqn) -> bool:
+    """Returns whether it only swaps a product's rows with its columns, which XLA does for free."""
+    product = graph.producer(transpose.invars[0])
+    if product is None or product.primitive.name != "dot_general":
+        return False
+    (contracted, _), (batch, _) = product.params["dimension_numbers"]
+    axes, columns = (
+        range(len(shape(product.outvars[0]))),
+        len(shape(product.invars[0])) - len(contracted),
+    )
+    swapped = [*axes[: len(batch)], *axes[columns:], *axes[len(batch) : columns]]
+    return [*transpose.params["permutation"]] == swapped
 
 
 def _piece(eqn: JaxprEqn, source: Move, start: int, size: int) -> Move:
@@ -61,7 +77,7 @@ def _of_split(eqn: JaxprEqn, index: int, sources: list[Move]) -> Move:
     return _piece(eqn, sources[0], sum(sizes[:index]), int(sizes[index]))
 
 
-_SLICES = ("slice", "split", "unstack")
+SLICES = ("slice", "split", "unstack")
 
 # Each takes an equation, the number of one of its results, and the moves of its inputs.
 _STEPS: dict[str, Callable[[JaxprEqn, int, list[Move]], Move]] = {

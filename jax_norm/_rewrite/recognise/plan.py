@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from jax_norm._cost.regions import NOT_LAST
+from jax_norm._rewrite.layout import can_turn
 from jax_norm._rewrite.recognise import algebra, indexing
 from jax_norm._rewrite.recognise.algebra import Operand
 from jax_norm._rewrite.recognise.indexing import NotProved, Shape
@@ -61,6 +62,7 @@ def plan_for(form: Form, shape: Shape, gives_moments: bool, is_near_convolution:
         # With channels along several axes, it is more likely a channels-first layer norm.
         batches = [p for p in _batch(axes, may_map=False) if is_slab and _has_one_long_axis(p)]
         plans = [*moved, *batches, *images, *rows, *groups]
+        plans += [] if is_near_convolution else _turned_rows(axes, shape)
         reason = f"no kernel for {NOT_LAST}"
     if not plans:
         if form.centered and form.factor is not None and not any(_rows(axes)):
@@ -116,6 +118,13 @@ def _moved_rows(axes: list[_Axis], shape: Shape) -> Iterator[Plan]:
     kinds = [axis.kinds for axis in axes]
     if kinds[-3:] == ["N", "K", "K"] and {*kinds[:-3]} <= {"K"}:
         yield Plan("row", shape, (len(shape) - 3,))
+
+
+def _turned_rows(axes: list[_Axis], shape: Shape) -> Iterator[Plan]:
+    """Plans a norm over one axis that is not the last. Its kernel takes the transposes as moves."""
+    normalized = [i for i, axis in enumerate(axes) if axis.kinds != "K"]
+    if len(normalized) == 1 and axes[normalized[0]].kinds == "N" and can_turn(shape, *normalized):
+        yield Plan("row", shape, tuple(normalized))
 
 
 def _batch(axes: list[_Axis], may_map: bool) -> Iterator[Plan]:

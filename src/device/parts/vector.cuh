@@ -7,13 +7,36 @@ namespace jax_norm {
 
 // The raw bits of V elements of T, aligned so that one instruction moves them.
 template <class T, int V>
-struct alignas(sizeof(T) * V) Vector {
-  uint32_t words[sizeof(T) * V / 4];
+struct alignas(uint32_t) alignas(sizeof(T) * V < 16 ? sizeof(T) * V : 16) Vector {
+  uint32_t words[(sizeof(T) * V + 3) / 4];
 };
 
 // The CUDA type that moves so many bytes in one instruction.
 template <int kBytes>
-using BitsOf = Conditional<kBytes == 16, uint4, Conditional<kBytes == 8, uint2, uint32_t>>;
+using BitsOf = Conditional<
+    kBytes == 16, uint4,
+    Conditional<kBytes == 8, uint2,
+                Conditional<kBytes == 4, uint32_t, Conditional<kBytes == 2, uint16_t, uint8_t>>>>;
+
+// Reads through L1, from an array that the kernel does not write.
+template <int V, class T>
+__device__ Vector<T, V> load(const T* from, bool is_aligned) {
+  Vector<T, V> vector = {};
+  if (__builtin_expect(is_aligned, true)) {
+    using Bits = BitsOf < sizeof(T) * V<16 ? sizeof(T) * V : 16>;
+#pragma unroll
+    for (int i = 0; i < sizeof(T) * V / sizeof(Bits); ++i) {
+      reinterpret_cast<Bits*>(&vector)[i] = __ldg(reinterpret_cast<const Bits*>(from) + i);
+    }
+  } else {
+    using Bits = BitsOf<sizeof(T)>;
+#pragma unroll
+    for (int i = 0; i < V; ++i) {
+      reinterpret_cast<Bits*>(&vector)[i] = reinterpret_cast<const Bits*>(from)[i];
+    }
+  }
+  return vector;
+}
 
 // Converts raw bits to floats. A single 16-bit element is in the low half of its word.
 template <class T, int V, int kWords>
@@ -58,6 +81,10 @@ template <bool kStreaming = true, class T, int V>
 __device__ void store(T* to, const float (&values)[V]) {
   if constexpr (V == 1) {
     *to = static_cast<T>(values[0]);
+  } else if constexpr (sizeof(T) * V > 16) {
+    const auto* halves = reinterpret_cast<const float (*)[V / 2]>(values);
+    store<kStreaming>(to, halves[0]);
+    store<kStreaming>(to + V / 2, halves[1]);
   } else {
     const Vector<T, V> vector = narrow<T>(values);
     using Bits = BitsOf<sizeof(vector)>;

@@ -7,6 +7,7 @@
 #include "device/parts/bytes.cuh"
 #include "device/region/args.h"
 #include "device/region/moves.cuh"
+#include "device/region/row_tile.cuh"
 #include "device/row/dropout.cuh"
 #include "device/row/kernel.cuh"
 
@@ -101,6 +102,14 @@ class RowBase {
     const auto to = pointer_to<T, Map>(args_.buffers + buffer, row.offset);
     if (row.exists) row.fragment.template write<T>(to, row.fragment.valid, values);
   }
+
+  // The tile of a kernel with turned arrays, which moves those itself.
+  template <TileShape kShape>
+  __device__ RowTile<K, kShape> tile_from(const Row& first) const {
+    return {context_.plan, context_.place, first, static_cast<int>(args_.all_rows)};
+  }
+
+  __device__ const Buffer* parts_of(int buffer) const { return args_.buffers + buffer; }
 
   template <class T, uint32_t... kSizes>
   __device__ void clear_gap(int buffer) const {

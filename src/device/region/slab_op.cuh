@@ -9,6 +9,7 @@
 #include "device/parts/elementwise.cuh"
 #include "device/region/args.h"
 #include "device/region/moves.cuh"
+#include "device/region/windows.cuh"
 #include "device/slab/carried_vector.cuh"
 #include "device/slab/kernel.cuh"
 #include "device/slab/variant.cuh"
@@ -100,6 +101,75 @@ class SlabBase : public Variant {
   template <class T, uint32_t... kSizes>
   __device__ void clear_gap(int buffer) const {
     if (is_first_round_) clear_blocks<T, kSizes...>(args_.buffers[buffer]);
+  }
+
+  // Pooling. W is a kind of Windows.
+
+  // Calls visit(window) for the thread's share of its sample's windows.
+  template <class W, class Visit>
+  __device__ __forceinline__ void each_window(const slab::Walk& walk, Visit visit) const {
+    if (walk.tiles == 0) return;
+    const uint32_t outer = plan_.shape.outer, count = outer / W::kPositions * W::kToCover;
+    const uint32_t rows = plan_.blocks_per_slab * plan_.layers * plan_.warp_rows;
+#pragma unroll 1
+    for (uint32_t window = outer - 1 - walk.first_outer; window < count; window += rows) {
+      visit(walk.sample * count + window);
+    }
+  }
+
+  template <class T, class Map = InOrder>
+  __device__ Vector<T, V> load_elements(int buffer, int64_t offset, bool is_aligned) const {
+    return load<V>(origin<T, Map>(buffer, offset) + offset, is_aligned);
+  }
+
+  template <class T, class Element>
+  __device__ void write_pooled(int buffer, Element result, const Values& values) const {
+    if (result.exists) store</*kStreaming=*/false>(data<T>(buffer) + result.offset, values);
+  }
+
+  template <class Element>
+  __device__ void write_winners(int buffer, Element result, const WindowMax<V>& largest) const {
+    if (result.exists) largest.write_winners(data<uint8_t>(buffer) + result.offset);
+  }
+
+  template <class T, class W>
+  __device__ void prefetch_pooled(int buffer, int winners, Place at) const {
+    const auto window = W::template window_with<V>(at.offset, 0);
+    if (!window.exists) return;
+    input<T, V>(buffer, 0).prefetch_to_l2(window.offset);
+    if (winners >= 0) input<uint8_t, V>(winners, 0).prefetch_to_l2(window.offset);
+  }
+
+  // Sums a pooled gradient over the windows that have the vector. If `winners` is a buffer, each
+  // counts only for the elements that have won it.
+  template <class T, class W>
+  __device__ void read_pooled(int buffer, int winners, Place at, Values& values) const {
+    Vector<T, V> gradients[W::kOverlap];
+    Vector<uint8_t, V> taps[W::kOverlap];
+    const auto load_all = [&](bool is_aligned) __attribute__((always_inline)) {
+#pragma unroll
+      for (int k = 0; k < W::kOverlap; ++k) {
+        const auto window = W::template window_with<V>(at.offset, k);
+        if (!window.exists) continue;
+        gradients[k] = load<V>(data<T>(buffer) + window.offset, is_aligned);
+        if (winners >= 0) taps[k] = load<V>(data<uint8_t>(winners) + window.offset, is_aligned);
+      }
+    };
+    args_.aligned ? load_all(true) : load_all(false);
+#pragma unroll
+    for (int i = 0; i < V; ++i) values[i] = 0;
+#pragma unroll
+    for (int k = 0; k < W::kOverlap; ++k) {
+      const auto window = W::template window_with<V>(at.offset, k);
+      if (!window.exists) continue;
+      Values terms;
+      widen<T>(gradients[k].words, terms);
+#pragma unroll
+      for (int i = 0; i < V; ++i) {
+        const uint32_t differences = taps[k].words[i / 4] ^ window.tap * 0x01010101u;
+        if (winners < 0 || (differences & 0xffu << i % 4 * 8) == 0) values[i] += terms[i];
+      }
+    }
   }
 
   // Smaller arrays that vary among a channel's positions. One has N = V values for a vector, or

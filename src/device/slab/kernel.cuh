@@ -33,6 +33,8 @@
 //   prepare()             Runs before the second pass.
 //   apply()               The second pass: writes one vector of each result. `carried` says whether
 //                         accumulate() was told so for this tile. It is false beside a late input.
+//   kPools, pool(walk)    If that is true, this is the second pass, and no tiles are fetched for
+//   it.
 #pragma once
 
 #include "device/parts/grid_barrier.cuh"
@@ -84,7 +86,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
     // Loads return in order, so the few parameters are requested before the tiles.
     if (channels.is_owner()) op.load_channel(channels.index());
     if (reduces) passes.start_first();
-    if (plan.mode == Mode::kApply) passes.start_second();
+    if (plan.mode == Mode::kApply && !Op::kPools) passes.start_second();
     op.begin(channels);
 
     Partial totals[Op::kPairs] = {};
@@ -102,7 +104,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
       } else {
         __syncthreads();  // Either way, the ring is free again.
       }
-      passes.start_second();
+      if (!Op::kPools) passes.start_second();
     }
     if (plan.blocks_per_slab > 1 && plan.mode != Mode::kApply && plan.mode != Mode::kPool) {
       if (plan.mode == Mode::kReduce) return;
@@ -122,7 +124,11 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
     }
     if (applies) {
       op.prepare(channels);
-      passes.finish_second();
+      if constexpr (Op::kPools) {
+        op.pool(walk);
+      } else {
+        passes.finish_second();
+      }
     }
   }
 }

@@ -177,8 +177,8 @@ void Call::check_overlaps() {
                                operand.size_bytes() == result.size_bytes() &&
                                operand.element_count() == elements &&
                                result.element_count() == elements;
-      const bool is_written_last = std::ranges::count(written_last_, result.untyped_data()) > 0;
-      require(is_in_place || is_written_last || !overlap(operand, result), "results",
+      const bool may_overlap = std::ranges::count(may_overlap_, result.untyped_data()) > 0;
+      require(is_in_place || may_overlap || !overlap(operand, result), "results",
               "must not overlap the operands. Export the program again with this release, or set "
               "XLA_FLAGS=--xla_gpu_enable_dynamic_slice_fusion=false");
     }

@@ -68,8 +68,8 @@ class Call {
   void replace_result(size_t index, const XLA_FFI_Buffer* buffer) { replaced_[index] = buffer; }
   void reserve_end_of_workspace(int64_t bytes) { reserved_bytes_ = bytes; }
 
-  // Says that a launch which reads no operand writes this result, so that it may overlap them.
-  void mark_written_last(const void* result) { written_last_.push_back(result); }
+  // Lets that result overlap the operands, as one may that a launch writes which reads none.
+  void allow_overlap(const void* result) { may_overlap_.push_back(result); }
 
   // The first failed check, or success.
   ffi::Error error() const;
@@ -91,7 +91,7 @@ class Call {
   std::string error_;
   std::string_view operand_names_, result_names_;
   uint64_t operands_seen_ = 0, results_seen_ = 0;
-  std::vector<const void*> written_last_;
+  std::vector<const void*> may_overlap_;
   std::map<size_t, const XLA_FFI_Buffer*> replaced_;
   int64_t reserved_bytes_ = 0;
 };

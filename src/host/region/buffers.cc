@@ -34,8 +34,10 @@ std::vector<Described> described_buffers(Call& call) {
       return {};
     }
     const bool is_aligned = reinterpret_cast<uintptr_t>(buffer.untyped_data()) % 16 == 0;
-    const bool is_part = roles[i] == kPart;
-    described.push_back({buffer, shape, is_part ? kUnused : roles[i], bytes[i], is_aligned});
+    const bool is_part = roles[i] == kPart, is_rest = roles[i] == kRest;
+    if (is_rest) call.allow_overlap(buffer.untyped_data());  // It is a result's own memory.
+    described.push_back(
+        {buffer, shape, is_part || is_rest ? kUnused : roles[i], bytes[i], is_aligned});
     if (!is_part) first_part = i;
     described[first_part].is_aligned &= is_aligned;
   }

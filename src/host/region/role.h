@@ -17,6 +17,9 @@ enum Role {
   kBits,
   kBitsOutput,
   kPart,
+  kRest,
+  kPooled,
+  kPooledOutput,
 };
 
 }  // namespace jax_norm::region

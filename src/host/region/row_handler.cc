@@ -52,7 +52,7 @@ void read_buffers(Call& call, Args& args, row::Problem& problem) {
     }
     const bool is_aligned = buffer.is_aligned;
     if (role == kSum && row::always_merges_columns(shape)) {
-      call.mark_written_last(buffer.memory.untyped_data());
+      call.allow_overlap(buffer.memory.untyped_data());
     } else if (role == kOutput || role == kSum) {
       fits &= is_aligned;
     }
@@ -86,6 +86,13 @@ void read_needs(Call& call, row::Problem& problem) {
   problem.paired_columns = bounded(call, "paired_columns", 0, width);
   problem.instructions = call.optional_attribute<int32_t>("instructions").value_or(0);
   problem.lanes = call.optional_attribute<int32_t>("lanes").value_or(0);
+  if (call.optional_attribute<int32_t>("tile_layers")) {
+    problem.tile_layers = bounded(call, "tile_layers", 1, 8);
+    problem.rows_per_block = bounded(call, "rows_per_layer", 8, row::kMaxThreads);
+    problem.staged_units = bounded(call, "staged_units", 0, 1024);
+    call.require(call.flag("flat") && problem.shape.rows % 8 == 0, "x",
+                 "must have whole bands of rows");
+  }
   if (const auto known = call.optional_attribute<int32_t>("full_width").value_or(0)) {
     call.require(known == width, "full_width", "does not fit the width");
   }

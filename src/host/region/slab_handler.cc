@@ -44,6 +44,18 @@ slab::Problem read_problem(Call& call, slab::Shape shape) {
   return problem;
 }
 
+// Whether an array has the shape that the kernel's windows make of x.
+bool is_pooled_x(Call& call, Sizes own, Sizes x) {
+  const int rank = x.size();
+  const int64_t positions = bounded(call, "image_positions", 1, kMaxRows);
+  const int64_t windows = bounded(call, "image_windows", 1, positions);
+  const bool suits_x = x[rank - 1] == 1 && x[rank - 2] == call.attribute<int32_t>("channels") &&
+                       x[rank - 3] % positions == 0 && product(x, 0, rank) <= 4 * kMaxRows;
+  std::vector<int64_t> pooled(x.begin(), x.end());
+  pooled[rank - 3] = x[rank - 3] / positions * windows;
+  return suits_x && own == Sizes(pooled);
+}
+
 // Checks the buffers against their roles, and fills in the kernel's arguments and what it moves.
 void read_buffers(Call& call, const std::vector<Described>& buffers, int first_outer, Args& args,
                   slab::Problem& problem) {
@@ -82,6 +94,10 @@ void read_buffers(Call& call, const std::vector<Described>& buffers, int first_o
             has_whole_vectors && int64_t(buffer.memory.size_bytes()) * size == product(x, 0, rank);
         problem.has_flat_mask = true;
         break;
+      case kPooled:
+      case kPooledOutput:
+        fits = is_pooled_x(call, own, x) && (buffer.role == kPooled || buffer.is_aligned);
+        break;
       case kWord:
       case kWordOutput:
         index = row_index(own, channels, rank);
@@ -89,7 +105,8 @@ void read_buffers(Call& call, const std::vector<Described>& buffers, int first_o
         break;
     }
     if (!fits || !index) return reject_buffer(call, i);
-    if (buffer.role == kInput || buffer.role == kPosition) args.aligned &= buffer.is_aligned;
+    if (buffer.role == kInput || buffer.role == kPosition || buffer.role == kPooled)
+      args.aligned &= buffer.is_aligned;
     args.buffers[i] = {{buffer.memory.untyped_data()}, *index};
   }
 }

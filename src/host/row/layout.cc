@@ -33,7 +33,7 @@ void lay_out_shared_memory(Plan& plan, const Problem& problem) {
   constexpr int kFloatBytes = kFloatUnits * kUnitStride;
   plan.table_bytes = ceil_div(plan.threads_per_row, 32) * kFloatBytes;
   plan.warps_start = kExchangeBytes + problem.tables * plan.table_bytes;
-  plan.buffers_start = problem.shared_sums * kFloatBytes;
+  plan.buffers_start = problem.shared_sums * kFloatBytes + problem.staged_units * kUnitStride;
   plan.buffer_bytes = (problem.buffer_units + plan.streamed()) *
                       kUnitStride;  // A streamed row also has its totals.
   // At the end, the sums that were in registers are stored in the buffers' place.
@@ -103,11 +103,12 @@ std::optional<Plan> lay_out(const Problem& problem, const Device& device, Choice
   plan.inverse_width = 1.0 / shape.width;
 
   const int64_t rows = ceil_div(shape.rows * shape.heads, row_sets);
-  const int64_t iterations = ceil_div(rows, int64_t{choice.chunks} * choice.rows_per_block);
+  const int64_t rows_at_once = choice.rows_per_block * problem.tile_layers;
+  const int64_t iterations = ceil_div(rows, choice.chunks * rows_at_once);
   plan.iterations = iterations;
   plan.sample_rows = shape.rows * shape.heads;
-  plan.chunk_step = row_sets * choice.rows_per_block * (choice.interleaved ? 1 : iterations);
-  plan.step = row_sets * choice.rows_per_block * (choice.interleaved ? choice.chunks : 1);
+  plan.chunk_step = row_sets * rows_at_once * (choice.interleaved ? 1 : iterations);
+  plan.step = row_sets * rows_at_once * (choice.interleaved ? choice.chunks : 1);
   plan.offset_step = plan.step * shape.width;
   lay_out_shared_memory(plan, problem);
 

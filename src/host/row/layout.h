@@ -47,6 +47,10 @@ struct Problem {
   bool in_pieces = false;
   int lanes = 0;         // Those of a segment, if the kernel was compiled for one number of them.
   int instructions = 0;  // For each element, roughly. It is 0 if that is unknown.
+  // For a kernel that works on tiles. See device/region/row_tile.cuh.
+  int rows_per_block = 0;  // Those of one layer, or 0 if the planner is free to choose.
+  int tile_layers = 1;
+  int staged_units = 0;  // The shared memory for a tile's results, in each thread.
   auto operator<=>(const Problem&) const = default;
 };
 

@@ -50,7 +50,9 @@ class Search {
       if (choice.segments > lanes || (parts > 1 && per_row < kMinPartThreads)) continue;
       for (; choice.rows_per_block * per_row <= (parts > 1 ? per_row : kMaxThreads);
            ++choice.rows_per_block) {
-        if (choice.rows_per_block * per_row % 32 == 0) consider(choice);
+        const bool is_allowed =
+            problem_.rows_per_block == 0 || problem_.rows_per_block == choice.rows_per_block;
+        if (is_allowed && choice.rows_per_block * per_row % 32 == 0) consider(choice);
       }
     }
   }

@@ -111,7 +111,7 @@ ffi::Error backward(Call& call, cudaStream_t stream) {
   for (int i = 0; i < row_norm::kParameters; ++i) {
     args.dparameters[i] =
         read.per_column(std::string("d") + kParameterNames[i], /*is_result=*/true);
-    if (row::always_merges_columns(args.shape)) call.mark_written_last(args.dparameters[i].data);
+    if (row::always_merges_columns(args.shape)) call.allow_overlap(args.dparameters[i].data);
   }
   const bool needs_branches = args.dparameters[row_norm::kLayerScale].data;
   args.branches[0] = read.input("branch", needs_branches ? kRequired : kOptional);

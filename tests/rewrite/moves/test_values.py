@@ -11,7 +11,7 @@ from oracles.batch import bf16, f32
 from oracles.region import check, fused
 from oracles.step_by_step import by_hand
 from support.devices import pretending
-from support.moves import KINDS, draw, lowered, moved_in, normalized, random_moves
+from support.moves import KINDS, draw, lowered, lowered_text, moved_in, normalized, random_moves
 
 X, WIDE, S = (2, 6, 10, 64), (2, 6, 10, 128), (64,)
 END = (0, 0), (0, 1), (0, 1), (0, 0)
@@ -120,7 +120,7 @@ HARD = {
         [(0, 0)],
     ),
     "a pad before": (beside(lambda x: jnp.pad(x, END)), [X, S], [(0, 0)]),
-    "the last axis moves": (beside(after=lambda y: y.swapaxes(2, 3)), [X, S], [(0, 0)]),
+    "a slab's last axis moves": (beside(after=lambda y: y.swapaxes(2, 3)), [X, S], [(0, 0)]),
 }
 
 
@@ -211,3 +211,37 @@ def test_a_part_that_starts_anywhere(kind):
     x, scale = draw((2, 12, 12, 32), S, dtype=bf16)
     parent = np.pad(x[::-1].astype(f32).ravel(), 1).astype(bf16)
     check(function, x, parent, scale, implementation="cuda", tolerance=1e-4)
+
+
+def three_parts(cut):
+    def function(norm, qkv, scale):
+        q, k, v = cut(qkv)
+        return normalized(norm, "rms", q, scale), normalized(norm, "layer", k, -scale), 2 * v
+
+    return function
+
+
+CUTS = {
+    "split": lambda x: jnp.split(x, 3, -1),
+    "slices": lambda x: [x[..., start : start + 64] for start in (0, 64, 128)],
+    "unstack": lambda x: [*x.reshape(2, 6, 10, 3, 64).transpose(3, 0, 2, 1, 4)],
+}
+
+
+@pytest.mark.parametrize("name", CUTS)
+def test_slices_write_one_gradient(path, name):
+    function, arrays = three_parts(CUTS[name]), draw((*X[:3], 192), S, dtype=bf16)
+    check(function, *arrays, implementation=path)
+    assert lowered_text(function, *arrays, compiles=False).count("output_operand_alias<") == 2
+
+
+def test_overlapping_slices_do_not():
+    assert "output_operand_alias<" not in lowered_text(overlapping, *draw(WIDE, S), compiles=False)
+
+
+@pytest.mark.parametrize("used", [(0,), (1,), (2,), (0, 2)])
+def test_slices_whose_results_are_not_all_used(path, used):
+    def keep(f):
+        return lambda *arrays: [f(*arrays)[i] for i in used]
+
+    check(three_parts(CUTS["split"]), *draw((*X[:3], 192), S), implementation=path, wrap=keep)
