@@ -36,10 +36,16 @@ def run_task(
         if packing := task.packing_of(name):
             values |= packing.unpack(name, operands, shape)
     if isinstance(task.skeleton, RowSkeleton):
-        computed = evaluate(program, values, dataclasses.replace(extent, in_one_pass=is_small))
+        computed = evaluate(
+            program, values, dataclasses.replace(extent, in_one_pass=is_small), task.arithmetic
+        )
     else:
-        reduce = reduce or (lambda reductions: evaluate(reductions, values, extent))
-        computed = evaluate_in_stages(program, values, extent, Pool(task.skeleton.group), reduce)
+        reduce = reduce or (
+            lambda reductions: evaluate(reductions, values, extent, task.arithmetic)
+        )
+        computed = evaluate_in_stages(
+            program, values, extent, Pool(task.skeleton.group), reduce, task.arithmetic
+        )
     return {name: as_result(task, name, computed, shape) for name in results}
 
 

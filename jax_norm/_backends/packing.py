@@ -14,7 +14,7 @@ TILE_ROWS, TILE_CHANNELS = 8, 64
 
 
 def columns_with_phase(width: int) -> int:
-    """Returns the columns that a row's threads span, since it may start inside a vector of 4."""
+    """Returns the floats that a row's threads span, since it may start inside a vector of 4."""
     return width + 4 - math.gcd(width, 4)
 
 
@@ -37,10 +37,12 @@ class Packing(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class Pieces(Packing):
-    """A value for each piece of a row. A piece is the 512 columns that one warp takes."""
+    """A value for each piece of a row, which one warp takes: 512 floats or 256 doubles."""
+
+    real_words: int
 
     def shape(self, x_shape: Shape) -> Shape:
-        return (*x_shape[:-1], math.ceil(columns_with_phase(x_shape[-1]) / 512))
+        return (*x_shape[:-1], math.ceil(columns_with_phase(x_shape[-1] * self.real_words) / 512))
 
     def pack(self, name: str, values: Arrays, x_shape: Shape) -> jax.Array:
         return jnp.broadcast_to(values[name], x_shape)[..., : self.shape(x_shape)[-1]]

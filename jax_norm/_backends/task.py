@@ -13,7 +13,7 @@ import numpy as np
 from jax.core import ShapedArray
 
 from jax_norm._backends.packing import Packing, Pieces
-from jax_norm._region.arrays import Names, Shape
+from jax_norm._region.arrays import FLOAT32, Names, Shape
 from jax_norm._region.linear import without_operands
 from jax_norm._region.moves import Move, part_names
 from jax_norm._region.program import Program, Span
@@ -64,15 +64,15 @@ class RowSkeleton:
 
     Attributes:
       rows: In a generated call that is arranged, the axes that share tables and sums, from the end.
-      in_pieces: Whether reductions run over each piece of a row alone. See `Pieces`.
+      pieces: If it is given, reductions run over each such piece of a row alone.
     """
 
     rows: range | None = None
-    in_pieces: bool = False
+    pieces: Pieces | None = None
 
     def extent(self, shape: Shape) -> Extent:
         return Extent(
-            shape, (len(shape) - 1,), pieces=Pieces().shape(shape)[-1] if self.in_pieces else 1
+            shape, (len(shape) - 1,), pieces=self.pieces.shape(shape)[-1] if self.pieces else 1
         )
 
 
@@ -130,6 +130,12 @@ class Task:
     types: tuple[tuple[str, ArrayType], ...]
     is_backward: bool
     moves: tuple[tuple[str, Move], ...] = ()
+    arithmetic: np.dtype = FLOAT32
+
+    @property
+    def real_words(self) -> int:
+        """The 32-bit words in one value of its arithmetic."""
+        return self.arithmetic.itemsize // 4
 
     @property
     def slabs(self) -> SlabSkeleton:

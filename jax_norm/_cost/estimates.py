@@ -158,9 +158,9 @@ class SoftmaxSizes:
         return self.rows * self.width <= _SMALL_SOFTMAX or self.width <= _NARROW_SOFTMAX
 
 
-def fits_a_block(group: int, inner: int) -> bool:
+def fits_a_block(group: int, inner: int, real_bytes: int = 4) -> bool:
     """Returns whether a block's threads span a group's channels, in any dtype."""
-    return group <= 256 if inner > 1 else math.lcm(group, 4) <= 128
+    return group <= 256 if inner > 1 else math.lcm(group, 16 // real_bytes) <= 512 // real_bytes
 
 
 def _floor(x_bytes: int) -> float:

@@ -4,7 +4,6 @@ import dataclasses
 import math
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 from jax.sharding import AbstractMesh
@@ -72,7 +71,6 @@ def _obstacle(region: Region, x: ShapedArray, mesh: AbstractMesh) -> str | None:
     geometry, shape = region.geometry, region.shape
     split = {axis for axis, names in enumerate(x.sharding.spec) if names}
     obstacles = {
-        "float64": region.computation.arithmetic == jnp.float64,
         _SYMBOLIC: is_symbolic(shape),
         # There JAX cannot differentiate what `sharding.with_auto_axes` would do.
         "a shard_map that leaves Explicit axes": bool(mesh.manual_axes)

@@ -19,7 +19,7 @@ from jax_norm._region.arrays import Arrays, Names
 from jax_norm._region.backward import gradient_name
 from jax_norm._region.moves import Moves, owner_of_rest, whole_names
 from jax_norm._region.pool import Pool
-from jax_norm._region.program import Span, needed_for
+from jax_norm._region.program import Program, Span, needed_for
 from jax_norm._region.region import Computation
 from jax_norm._region.sync import Sync
 
@@ -98,11 +98,15 @@ class Passes:
         )
         return request, self.backend.directions(request)
 
+    def _task(
+        self, request: Request, program: Program, types: dict[str, ArrayType], is_backward: bool
+    ) -> Task:
+        parts = self.backend, request.skeleton, program, tuple(types.items()), is_backward
+        return Task(*parts, arithmetic=self.computation.arithmetic)
+
     def _forward(self, origins: Origins, inputs: Arrays, wanted: Names) -> tuple[Arrays, Arrays]:
         request, (program, _, types, needed) = self._directions(wanted)
-        task = Task(
-            self.backend, request.skeleton, program, tuple(types.items()), is_backward=False
-        )
+        task = self._task(request, program, types, is_backward=False)
         run = self._runner(origins, request.pool)
         results = self.backend.call(task, {"x": inputs["x"]} | inputs, {}, tuple(types), run)
         kept = {name: array for name, array in (inputs | results).items() if name in needed}
@@ -135,9 +139,7 @@ class Passes:
         if written:
             packed = {name: t for name, t in forward_types.items() if t.packing and name in kept}
             types |= packed | written
-            task = Task(
-                self.backend, request.skeleton, program, tuple(types.items()), is_backward=True
-            )
+            task = self._task(request, program, types, is_backward=True)
             # The first operand gives the call its shape.
             whole = [
                 n for n, array in kept.items() if array.shape == self.shape and n not in packed
@@ -214,5 +216,6 @@ class SlabPasses(Passes):
         counts_differ = any(
             self.types[name].varies[-2] for name, n in program.operands.items() if n in masks
         )
-        fits = pool.group == 1 or (fits_a_block(pool.group, self.shape[-1]) and not counts_differ)
+        is_narrow = fits_a_block(pool.group, self.shape[-1], self.computation.arithmetic.itemsize)
+        fits = pool.group == 1 or (is_narrow and not counts_differ)
         return fits and not (pool.across_samples or pool.sync)

@@ -146,7 +146,9 @@ def _maximum(region: Region, result: Result, of_rows: jax.Array, inputs: Arrays)
     )
 
     def plain(inputs: Arrays) -> jax.Array:
-        return _as_result(result, evaluate(before, inputs, extent)["y"])
+        return _as_result(
+            result, evaluate(before, inputs, extent, region.computation.arithmetic)["y"]
+        )
 
     @jax.custom_jvp
     def maximum(of_rows: jax.Array, inputs: Arrays) -> jax.Array:

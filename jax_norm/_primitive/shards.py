@@ -14,7 +14,7 @@ from jax_norm._backends.task import RowSkeleton, Task, shape_of_x
 from jax_norm._primitive.call import Bind, Call
 from jax_norm._primitive.split import run_split
 from jax_norm._region import pool
-from jax_norm._region.arrays import FLOAT32, Arrays, Names, Shape
+from jax_norm._region.arrays import Arrays, Names, Shape
 from jax_norm._region.moments import Moments
 from jax_norm._region.program import Program, numbered
 from jax_norm._region.stages import MOMENT_OPS
@@ -46,7 +46,7 @@ def spec_of(task: Task, name: str, shape: Shape, x_shape: Shape, x_spec: MeshAxe
 def run(
     bind: Bind, call: Call, operands: Arrays, x_spec: MeshAxes, specs: dict[str, MeshAxes]
 ) -> Arrays:
-    """Returns the shards of the call's results, which `specs` describes. Sums come as float32."""
+    """Returns the shards of the call's results, which `specs` describes. Sums are not rounded."""
     task, shape = call.task, shape_of_x(operands)
     positions = sum((x_spec[axis] for axis in task.skeleton.extent(shape).axes), ())
     is_split = bool(positions) and task.slabs.measures
@@ -56,7 +56,7 @@ def run(
         merged = positions if is_split and task.is_per_row(name, shape) else ()
         if axes := tuple(a for a in sum(x_spec, ()) if a not in sum(spec, merged)):
             partial[name] = axes
-    task = task.with_types({n: task.type_of(n)._replace(dtype=FLOAT32) for n in partial})
+    task = task.with_types({n: task.type_of(n)._replace(dtype=task.arithmetic) for n in partial})
 
     def run_task(task: Task, fixed: Arrays, linear: Arrays, results: Names) -> Arrays:
         return bind(Call(task, (), results, call.demands_kernel), fixed | linear)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from jax_norm._backends.backend import RunTask
 from jax_norm._backends.in_jax import as_result
 from jax_norm._backends.task import ArrayType, Stage, Task, shape_of_x
-from jax_norm._region.arrays import FLOAT32, Arrays, Names
+from jax_norm._region.arrays import Arrays, Names
 from jax_norm._region.pool import Pool
 from jax_norm._region.program import Program
 from jax_norm._region.stages import evaluate_in_stages
@@ -54,7 +54,7 @@ def run_split(
 
     def reduce(reductions: Program) -> Arrays:
         """Makes a separate call for sums that no gradient enters, so JAX can tell them apart."""
-        each = ArrayType.of(FLOAT32, task.slabs.channels_shape(shape), shape)
+        each = ArrayType.of(task.arithmetic, task.slabs.channels_shape(shape), shape)
         linear, values = _linear_nodes(reductions, gradients), Arrays()
         for is_linear in (True, False):
             if names := [name for name, n in reductions.results if (n in linear) == is_linear]:
@@ -64,7 +64,9 @@ def run_split(
 
     extent = dataclasses.replace(task.slabs.extent(shape), parts=parts)
     per_channel = program.with_results(small | handed)
-    values = evaluate_in_stages(per_channel, operands | gradients, extent, pool, reduce)
+    values = evaluate_in_stages(
+        per_channel, operands | gradients, extent, pool, reduce, task.arithmetic
+    )
     outputs = {name: as_result(task, name, values, shape) for name in small}
     if not wide:
         return outputs

@@ -51,7 +51,7 @@ def _statistics(
     # A channel whose mask selects nothing has the mean 0, whatever its shift is.
     value, shift = _without_shift(builder, total) if mask is None else (total, None)
     sources = (builder.nodes[number] for number in needed_for(builder.nodes, [value]))
-    if sum(n.op == "operand" and n.span > Span.ROW for n in sources) > 1 and dtype != np.float32:
+    if sum(n.op == "operand" and n.span > Span.ROW for n in sources) > 1 and dtype.itemsize < 4:
         # Backward may then keep the value in the place of its sources.
         value = apply("narrow", value, param=dtype.name)
 

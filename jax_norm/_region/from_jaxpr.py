@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +16,23 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jax.sharding import AbstractMesh, AxisType
 
 from jax_norm._region import rounding
+from jax_norm._region.arrays import FLOAT32, FLOAT64
 from jax_norm._region.elementwise import TABLE
 from jax_norm._region.inverse_root import rsqrt_p
 from jax_norm._region.narrow import round_p
 from jax_norm._region.program import Builder, Custom, Node, Program, numbered, without_rules
 
-FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
-FLOAT8S = tuple(map(np.dtype, (jnp.float8_e4m3fn, jnp.float8_e5m2)))
-DTYPES = (*FLOATS, *FLOAT8S, np.dtype(bool))
+HALVES = np.dtype(jnp.bfloat16), np.dtype(jnp.float16)
+FLOATS: tuple[np.dtype, ...] = (FLOAT64, FLOAT32, *HALVES)
+FLOAT8S = np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2)
+_BOOL = np.dtype(bool)
+
+# By a region's arithmetic: the dtypes that its steps may compute in, and those of its arrays.
+COMPUTED: dict[np.dtype, tuple[np.dtype, ...]] = {FLOAT32: (FLOAT32, *HALVES), FLOAT64: (FLOAT64,)}
+DTYPES: dict[np.dtype, tuple[np.dtype, ...]] = {
+    FLOAT32: (FLOAT32, *HALVES, *FLOAT8S, _BOOL),
+    FLOAT64: (*FLOATS, _BOOL),
+}
 
 # A derivative rule often calls its own function, as ReLU's does. That is confirmed by following the
 # rules so many levels deep, which proves the derivatives equal up to this order.
@@ -46,25 +55,42 @@ class Unsupported(Exception):
     """A region cannot hold this equation."""
 
 
+class _Scope(NamedTuple):
+    arithmetic: np.dtype
+    depth: int = _RULE_DEPTH  # It follows derivative rules so many levels deep.
+
+
+def arithmetic_of(eqn: JaxprEqn) -> np.dtype | None:
+    """Returns that of a region which can hold the equation, or None if it only has booleans."""
+    dtypes = [_dtype(var) for var in (*eqn.invars, *eqn.outvars) if not isinstance(var, Literal)]
+    if all(_is_one_of(dtype, [_BOOL]) for dtype in dtypes) and not inner_jaxprs(eqn):
+        return None
+    return FLOAT64 if any(_is_one_of(dtype, [FLOAT64]) for dtype in dtypes) else FLOAT32
+
+
 def program_of(eqn: JaxprEqn) -> Program | None:
     """Returns a program from the equation's inputs "0", "1", ... to its result "y", or None.
 
     It has the marks that rounding.py describes.
     """
+    scope = _Scope(FLOAT64 if arithmetic_of(eqn) is FLOAT64 else FLOAT32)
     try:
-        return _program(lambda builder, args: _apply(builder, eqn, args, _RULE_DEPTH), eqn.invars)
+        return _program(lambda builder, args: _apply(builder, eqn, args, scope), eqn.invars)
     except Unsupported:
         return None
 
 
 def trace(function: Callable[..., Any], are_bool: Sequence[bool]) -> Program:
-    """Returns the program of a function of scalars, with its results named "0", "1", ..."""
-    types = [jax.ShapeDtypeStruct((), bool if is_bool else jnp.float32) for is_bool in are_bool]
-    with without_a_mesh():  # Under one, a derivative also reshards its scalars.
-        jaxpr = jax.make_jaxpr(function)(*types).jaxpr
+    """Returns the program of a function of scalars, with its results named "0", "1", ...
+
+    It traces in float64, so that the program's constants serve any arithmetic.
+    """
+    types = [jax.ShapeDtypeStruct((), bool if is_bool else FLOAT64) for is_bool in are_bool]
     builder = Builder()
-    args = _operands(builder, jaxpr.invars)
-    return rounding.settled(builder.finish(numbered(_call(builder, jaxpr, args, _RULE_DEPTH))))
+    with jax.enable_x64(), without_a_mesh():  # Under a mesh, a derivative reshards its scalars.
+        jaxpr = jax.make_jaxpr(function)(*types).jaxpr
+        results = _call(builder, jaxpr, _operands(builder, jaxpr.invars), _Scope(FLOAT64))
+    return rounding.settled(builder.finish(numbered(results)))
 
 
 def without_a_mesh() -> Any:
@@ -152,7 +178,7 @@ def _program(build: Callable[[Builder, list[int]], list[int]], variables: Sequen
     return builder.finish({"y": results[0]})
 
 
-def _call(builder: Builder, jaxpr: Jaxpr, args: Sequence[int], depth: int) -> list[int]:
+def _call(builder: Builder, jaxpr: Jaxpr, args: Sequence[int], scope: _Scope) -> list[int]:
     if jaxpr.constvars or len(jaxpr.invars) != len(args) or count_eqns(jaxpr) > _MAX_EQNS:
         raise Unsupported
     known = dict(zip(jaxpr.invars, args, strict=True))
@@ -162,33 +188,39 @@ def _call(builder: Builder, jaxpr: Jaxpr, args: Sequence[int], depth: int) -> li
             return known[var]
         if np.ndim(var.val) or jnp.issubdtype(_dtype(var), jnp.complexfloating):
             raise Unsupported
-        return builder.constant(var.val)
+        return builder.constant(
+            var.val, FLOAT32 if _dtype(var) in COMPUTED[FLOAT32] else scope.arithmetic
+        )
 
     for eqn in jaxpr.eqns:
-        results = _apply(builder, eqn, [*map(read, eqn.invars)], depth)
+        results = _apply(builder, eqn, [*map(read, eqn.invars)], scope)
         known.update(zip(eqn.outvars, results, strict=True))
     return [*map(read, jaxpr.outvars)]
 
 
-def _apply(builder: Builder, eqn: JaxprEqn, args: list[int], depth: int) -> list[int]:
-    """Adds the equation's nodes, and returns its results. `depth` limits the rules it follows."""
+def _apply(builder: Builder, eqn: JaxprEqn, args: list[int], scope: _Scope) -> list[int]:
+    """Adds the equation's nodes, and returns its results."""
     if eqn.effects or not eqn.outvars or not has_default_accuracy(eqn):
         raise Unsupported
     if not all(have_one_context(eqn, e) for jaxpr in inner_jaxprs(eqn) for e in jaxpr.eqns):
         raise Unsupported
     if is_plain_jit(eqn):
-        return _call(builder, inner_jaxprs(eqn)[0], args, depth)
+        return _call(builder, inner_jaxprs(eqn)[0], args, scope)
     if _keeps_values(eqn):
         return args
     if eqn.primitive.name == "custom_jvp_call":
-        return _apply_custom(builder, eqn, args, depth)
-    if len(eqn.outvars) != 1 or not _is_one_of(_dtype(eqn.outvars[0]), DTYPES):
+        return _apply_custom(builder, eqn, args, scope)
+    if len(eqn.outvars) != 1 or not _is_one_of(
+        _dtype(eqn.outvars[0]), (*DTYPES[scope.arithmetic], *FLOAT8S)
+    ):
         raise Unsupported
     if eqn.primitive.name == "convert_element_type":
-        return [_cast(builder, args[0], _dtype(eqn.invars[0]), _dtype(eqn.outvars[0]))]
+        return [
+            _cast(builder, args[0], _dtype(eqn.invars[0]), _dtype(eqn.outvars[0]), scope.arithmetic)
+        ]
     if eqn.primitive is round_p:
         return [builder.apply("narrow", *args, param=eqn.params["dtype"].name)]
-    return [_apply_from_table(builder, eqn, args)]
+    return [_apply_from_table(builder, eqn, args, scope)]
 
 
 def _keeps_values(eqn: JaxprEqn) -> bool:
@@ -201,17 +233,17 @@ def _keeps_values(eqn: JaxprEqn) -> bool:
     return name in _IDENTITIES or (name == "reduce_sum" and not eqn.params["axes"])
 
 
-def _dtype_of_arithmetic(eqn: JaxprEqn) -> np.dtype:
+def _dtype_of_arithmetic(eqn: JaxprEqn, scope: _Scope) -> np.dtype:
     """Returns the dtype of its last result. Arithmetic on FP8 would have to round at each step."""
     dtypes = [_dtype(var) for var in (*eqn.invars, *eqn.outvars)]
-    if not all(_is_one_of(dtype, (*FLOATS, np.dtype(bool))) for dtype in dtypes):
+    if not all(_is_one_of(dtype, (*COMPUTED[scope.arithmetic], _BOOL)) for dtype in dtypes):
         raise Unsupported
     return dtypes[-1]
 
 
-def _apply_custom(builder: Builder, eqn: JaxprEqn, args: list[int], depth: int) -> list[int]:
-    coarse = _dtype_of_arithmetic(eqn) == jnp.bfloat16
-    custom, nodes = _custom(eqn, depth), []
+def _apply_custom(builder: Builder, eqn: JaxprEqn, args: list[int], scope: _Scope) -> list[int]:
+    coarse = _dtype_of_arithmetic(eqn, scope) == jnp.bfloat16
+    custom, nodes = _custom(eqn, scope), []
     is_exact = all(_is_exact(node.op) for node in custom.value.nodes)
     for index, var in enumerate(eqn.outvars):
         param = dataclasses.replace(custom, index=index)
@@ -220,9 +252,9 @@ def _apply_custom(builder: Builder, eqn: JaxprEqn, args: list[int], depth: int) 
     return nodes
 
 
-def _apply_from_table(builder: Builder, eqn: JaxprEqn, args: list[int]) -> int:
+def _apply_from_table(builder: Builder, eqn: JaxprEqn, args: list[int], scope: _Scope) -> int:
     name = _TABLE_NAMES.get(eqn.primitive.name, eqn.primitive.name)
-    dtype = _dtype_of_arithmetic(eqn)
+    dtype = _dtype_of_arithmetic(eqn, scope)
     if name not in TABLE or (name == "select_n" and len(args) != 3):
         raise Unsupported
     is_bool, coarse = dtype == np.bool_, dtype == jnp.bfloat16
@@ -243,8 +275,8 @@ def _is_one_of(dtype: Any, dtypes: Sequence[np.dtype]) -> bool:
     return isinstance(dtype, np.dtype) and dtype in dtypes
 
 
-def _cast(builder: Builder, value: int, source: Any, target: np.dtype) -> int:
-    """Adds a cast. An integer here is a constant, since whatever computes one is unsupported."""
+def _cast(builder: Builder, value: int, source: Any, target: np.dtype, arithmetic: np.dtype) -> int:
+    """Adds a cast. A value of an unsupported dtype is a constant, since no step computes one."""
     if source == target:
         return value
     zero, one = builder.constant(0), builder.constant(1)
@@ -252,16 +284,16 @@ def _cast(builder: Builder, value: int, source: Any, target: np.dtype) -> int:
         return builder.apply("ne", value, zero, is_bool=True)
     if source == np.bool_:
         return builder.apply("select_n", value, zero, one)
-    if not _is_one_of(source, DTYPES) and target == jnp.float32:
+    if not _is_one_of(source, (*DTYPES[arithmetic], *FLOAT8S)) and target == arithmetic:
         return value
     if source in FLOAT8S:  # JAX would round the gradient to FP8 here.
         return builder.apply("narrow", value, param=source.name)
-    if target == jnp.float32:
+    if target == arithmetic:
         return builder.apply("widen", value)
     return builder.apply("narrow", value, param=target.name)
 
 
-def _custom(eqn: JaxprEqn, depth: int) -> Custom:
+def _custom(eqn: JaxprEqn, scope: _Scope) -> Custom:
     if eqn.params["num_consts"] or any(_dtype(v) == np.bool_ for v in (*eqn.invars, *eqn.outvars)):
         raise Unsupported
     # A function need not use all of its arguments, so those may have any shapes.
@@ -269,14 +301,19 @@ def _custom(eqn: JaxprEqn, depth: int) -> Custom:
         raise Unsupported
     (body,) = inner_jaxprs(eqn)
     builder = Builder()
-    values = numbered(_call(builder, body, _operands(builder, eqn.invars), 0), "y")
+    values = numbered(
+        _call(builder, body, _operands(builder, eqn.invars), scope._replace(depth=0)), "y"
+    )
     value = rounding.settled(without_rules(builder.finish(values).exact()))
-    if depth == 0:
+    if scope.depth == 0:
         return Custom(value, None)
 
     builder = Builder()
     args = _operands(builder, eqn.invars) + _operands(builder, eqn.invars, "t")
-    results, count = _call(builder, _rule_of(eqn), args, depth - 1), len(values)
+    results, count = (
+        _call(builder, _rule_of(eqn), args, scope._replace(depth=scope.depth - 1)),
+        len(values),
+    )
     rule = builder.finish(numbered(results[:count], "y") | numbered(results[count:], "dy")).exact()
     rule = rounding.settled(rule)
     if not _same_value(without_rules(rule.only(values)), value):
@@ -313,7 +350,7 @@ def _same_value(*programs: Program) -> bool:
 
 
 def _as_mark(node: Node) -> Node:
-    is_to_half = node.op == "narrow" and np.dtype(str(node.param)) in FLOATS
+    is_to_half = node.op == "narrow" and np.dtype(str(node.param)) in HALVES
     return node._replace(op="may_round") if is_to_half else node
 
 

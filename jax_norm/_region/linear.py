@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from jax_norm._region.arrays import FLOAT32
 from jax_norm._region.program import POOLS, Builder, Node, Program, Span, needed_for
 from jax_norm._region.reductions import REDUCTIONS
-
-_LARGEST = float(np.finfo(np.float32).max)
 
 _FACTORS, _SHIFTS = ("mul", "div", "neg", "widen"), ("add", "sub")
 _Peeled = tuple[Any, ...]  # An op, and any further argument of it.
@@ -47,7 +46,9 @@ def without_operands(program: Program, absent: tuple[str, ...]) -> Program:
     )
 
 
-def factor_sums(program: Program, variance: str | None, is_pooled: bool) -> Program:
+def factor_sums(
+    program: Program, variance: str | None, is_pooled: bool, arithmetic: np.dtype = FLOAT32
+) -> Program:
     """Rewrites a slab's backward program so that one pass over a row makes all of its sums.
 
     Some sums run over values that need the totals of others. But backward is linear in those
@@ -87,7 +88,7 @@ def factor_sums(program: Program, variance: str | None, is_pooled: bool) -> Prog
             }
             terms[number] = _apply_to_terms(builder, node, args, linear)
             if variance:
-                terms[number] = _standardize(builder, terms[number], variance)
+                terms[number] = _standardize(builder, terms[number], variance, arithmetic)
     return builder.finish({name: new[number] for name, number in program.results})
 
 
@@ -108,7 +109,7 @@ def _apply_to_terms(
     return result
 
 
-def _standardize(builder: Builder, terms: _Terms, variance: str) -> _Terms:
+def _standardize(builder: Builder, terms: _Terms, variance: str, arithmetic: np.dtype) -> _Terms:
     """Moves the norm's spread from each term that is x's deviation to that term's total.
 
     The total is about 1 / variance. Without it, the deviation's product with x could overflow.
@@ -117,7 +118,7 @@ def _standardize(builder: Builder, terms: _Terms, variance: str) -> _Terms:
     for total, value in terms.items():
         if total is not None and builder.nodes[value].op == "center":
             square = apply("add", builder.operand(variance, Span.ROW), builder.constant(1))
-            spread = apply("sqrt", apply("min", square, builder.constant(_LARGEST)))
+            spread = apply("sqrt", apply("min", square, builder.constant(np.finfo(arithmetic).max)))
             total, value = apply("mul", total, spread), apply("mul", value, apply("rsqrt", square))
         result[total] = value
     return result

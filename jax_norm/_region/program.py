@@ -1,7 +1,7 @@
 """The description of a region: a list of nodes, each of which computes one value.
 
-All arithmetic has one dtype, which on the kernels is float32, and shapes play no part. So equal
-layers have equal programs, which lets them share every cached trace and kernel.
+All arithmetic has one dtype, float32 or float64, and shapes play no part. So equal layers have
+equal programs, which lets them share every cached trace and kernel.
 
 A *row* is what one reduction runs over. For layer norm, RMS norm and softmax, those are the
 normalized axes. For batch, group and instance norm, they are the positions of one channel.
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from jax_norm._region.arrays import FLOAT32
+from jax_norm._region.arrays import FLOAT64
 from jax_norm._region.pairs import Pairing
 from jax_norm._region.reductions import REDUCTIONS
 
@@ -155,8 +155,8 @@ class Builder:
     def operand(self, name: str, span: Span = Span.ELEMENT, is_bool: bool = False) -> int:
         return self.add(Node("operand", (), name, span, is_bool))
 
-    def constant(self, value: Any, dtype: np.dtype = FLOAT32) -> int:
-        """Adds a bool, or a number that is rounded to the dtype of the arithmetic."""
+    def constant(self, value: Any, dtype: np.dtype = FLOAT64) -> int:
+        """Adds a bool, or a number as that dtype has it. The arithmetic may round it further."""
         if np.asarray(value).dtype == bool:
             return self.add(Node("constant", (), bool(value), is_bool=True))
         with np.errstate(over="ignore"):  # Bits, unlike floats, tell -0 from 0 and equal a NaN.

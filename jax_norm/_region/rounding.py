@@ -1,6 +1,6 @@
 """Decides which of the roundings in the user's code a region keeps.
 
-Code in bfloat16 or float16 rounds after every step. A region computes in float32, and skips those
+Code in bfloat16 or float16 rounds after every step. Its region computes in float32, and skips those
 roundings unless one can decide something. So `from_jaxpr` marks each with a `may_round` node, and
 `settle` keeps the marks on all that leads to:
 

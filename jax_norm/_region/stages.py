@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_norm._region.arrays import Arrays
 from jax_norm._region.evaluate import evaluate
@@ -27,24 +28,36 @@ def evaluate_in_stages(
     extent: Extent,
     pool: Pool,
     reduce: Callable[[Program], Arrays],
+    arithmetic: np.dtype,
 ) -> Arrays:
     """Returns the program's results. `reduce` runs a program whose results are all reductions."""
     reductions = _named(program.nodes_with_op(*REDUCTIONS))
     reduced = reduce(program.with_results(reductions)) if reductions else {}
     known = {number: reduced[name] for name, number in reductions.items()}
-    known |= _pools(program, operands, extent, pool, known)
-    return _evaluate_given(program, dict(program.results), operands, extent, known)
+    known |= _pools(program, operands, extent, pool, known, arithmetic)
+    return _evaluate_given(program, dict(program.results), operands, extent, known, arithmetic)
 
 
-def _pools(program: Program, operands: Arrays, extent: Extent, pool: Pool, known: _Known) -> _Known:
+def _pools(
+    program: Program,
+    operands: Arrays,
+    extent: Extent,
+    pool: Pool,
+    known: _Known,
+    arithmetic: np.dtype,
+) -> _Known:
     shape = tuple(1 if axis in extent.axes else size for axis, size in enumerate(extent.shape))
-    share = dict.fromkeys(program.nodes_with_op("inverse_pool"), jnp.float32(1 / pool.size(shape)))
+    share = dict.fromkeys(
+        program.nodes_with_op("inverse_pool"), jnp.asarray(1 / pool.size(shape), arithmetic)
+    )
     nodes = {number: program.nodes[number] for number in program.nodes_with_op(*POOLS)}
     if not nodes:
         return share
 
     def values(numbers: Iterable[int]) -> list[jax.Array]:
-        results = _evaluate_given(program, numbered(numbers), operands, extent, known | share)
+        results = _evaluate_given(
+            program, numbered(numbers), operands, extent, known | share, arithmetic
+        )
         return [jnp.broadcast_to(value, shape) for value in results.values()]
 
     first = next(iter(nodes.values()))
@@ -52,17 +65,24 @@ def _pools(program: Program, operands: Arrays, extent: Extent, pool: Pool, known
         sums = pool.sums(values(node.args[0] for node in nodes.values()))
         return share | dict(zip(nodes, sums, strict=True))
     mean, variance, *count = values(first.args[:3])
-    local = Moments(mean, variance, count[0] if count else jnp.float32(extent.width))
+    local = Moments(
+        mean, variance, count[0] if count else jnp.asarray(float(extent.width), arithmetic)
+    )
     pooled = dict(zip(POOLS, pool.moments(local, bool(count)), strict=False))
     return share | {number: pooled[node.op] for number, node in nodes.items()}
 
 
 def _evaluate_given(
-    program: Program, results: Mapping[str, int], operands: Arrays, extent: Extent, known: _Known
+    program: Program,
+    results: Mapping[str, int],
+    operands: Arrays,
+    extent: Extent,
+    known: _Known,
+    arithmetic: np.dtype,
 ) -> Arrays:
     names = {number: name for name, number in _named(known).items()}
     values = {names[number]: value for number, value in known.items()}
-    return evaluate(program.with_results(results, names), operands | values, extent)
+    return evaluate(program.with_results(results, names), operands | values, extent, arithmetic)
 
 
 def _named(numbers: Iterable[int]) -> dict[str, int]:

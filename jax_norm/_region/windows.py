@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_norm._region.arrays import Shape
+from jax_norm._region.arrays import Shape, arithmetic_for
 
 # The names of a region's pooled result, and of the array that says which tap has each maximum.
 POOLED, WINNERS = "pooled", "winners"
@@ -103,7 +103,7 @@ class Windows:
     def spread(self, gradient: jax.Array, winners: jax.Array | None, shape: Shape) -> jax.Array:
         """Returns the gradient of the array that was pooled, which has that shape."""
         counts = [axis.windows for axis in self.axes]
-        pooled = self._as_images(gradient, counts).astype(jnp.promote_types(gradient.dtype, "f4"))
+        pooled = self._as_images(gradient, counts).astype(arithmetic_for(gradient.dtype))
         if self.sums_all:
             terms = [jnp.broadcast_to(pooled, (*pooled.shape[:-3], self.positions, *shape[-2:]))]
         else:

@@ -72,7 +72,7 @@ def _rows_shape(norm: JaxprEqn) -> tuple[int, ...]:
 class _Growth:
     def __init__(self, graph: Graph, norm: JaxprEqn, limits: Limits) -> None:
         self.graph, self.norm, self.limits = graph, norm, limits
-        self.y = norm.outvars[0]
+        self.y, self.arithmetic = norm.outvars[0], norm.params["region"].computation.arithmetic
         self.is_row = self._kind(norm) == StepKind.NORM
         self.shape = _rows_shape(norm)
         self.taken: dict[JaxprEqn, StepKind] = {norm: StepKind.NORM}
@@ -217,7 +217,8 @@ class _Growth:
 
     def _kind(self, eqn: JaxprEqn) -> StepKind | None:
         step = steps.step_of(self.graph, eqn)
-        return step.kind if step and step.kind in self.limits.kinds else None
+        is_allowed = step and step.kind in self.limits.kinds and step.suits(self.arithmetic)
+        return step.kind if step and is_allowed else None
 
     def _kind_downstream(self, eqn: JaxprEqn, values: set[Any]) -> StepKind | None:
         inner = [var for var in variables(eqn) if var in values]
@@ -258,7 +259,9 @@ class _Growth:
         is_part = (
             StepKind.COLUMNS in self.limits.kinds and has_same_rows and 0 < size(var) < size(self.y)
         )
-        if steps.dtype(var) not in DTYPES or not (size(var) == size(self.y) or is_part):
+        if steps.dtype(var) not in DTYPES[self.arithmetic] or not (
+            size(var) == size(self.y) or is_part
+        ):
             return False
         split = steps.split_axes(var), steps.split_axes(self.y)
         is_sharded_alike = split[0] == split[1] and (has_same_rows or not split[0])
@@ -269,7 +272,11 @@ class _Growth:
         for index in range(len(eqn.invars)):
             source, view = steps.source_of(self.graph, eqn, index)
             is_seed = marker.region_of(eqn) and steps.dtype(source) == SEED_DTYPE
-            if not (steps.is_constant(source) or is_seed or steps.dtype(source) in DTYPES):
+            if not (
+                steps.is_constant(source)
+                or is_seed
+                or steps.dtype(source) in DTYPES[self.arithmetic]
+            ):
                 return False
             if size(eqn.outvars[0]) == size(self.y) and not steps.regroup(view, output, self.shape):
                 return False

@@ -34,6 +34,7 @@ def fits_a_kernel(region: Region, dtypes: tuple[np.dtype, ...]) -> bool:
         return False
     wholes = [dtype for dtype, sizes in zip(dtypes, placed, strict=True) if sizes == shape]
     total = sum(dtype.itemsize for dtype in wholes + [d for _, d in region.computation.dtypes])
+    total //= region.computation.arithmetic.itemsize // 4  # A thread has half as many doubles.
     return (
         total <= _MAX_BYTES and sum(s[-1] > 1 for s in shapes) - len(wholes) <= _MAX_SHARED_INPUTS
     )

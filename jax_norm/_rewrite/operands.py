@@ -25,8 +25,11 @@ class Operands:
       named: Each one's variable and placement.
     """
 
-    def __init__(self, graph: Graph, builder: Builder, rows: Shape, is_row: bool) -> None:
+    def __init__(
+        self, graph: Graph, builder: Builder, rows: Shape, is_row: bool, arithmetic: np.dtype
+    ) -> None:
         self.graph, self.builder, self.rows, self.is_row = graph, builder, rows, is_row
+        self.arithmetic = arithmetic
         self.named: dict[str, tuple[Any, Placement]] = {}
 
     def read(
@@ -47,7 +50,7 @@ class Operands:
         source, view = (var, whole) if whole else steps.source_of(self.graph, eqn, index)
         roundings = steps.roundings_between(self.graph, source, var)
         if steps.is_constant(source):
-            constant = self.builder.constant(steps.value_of_constant(source))
+            constant = self.builder.constant(steps.value_of_constant(source), self.arithmetic)
             return functools.reduce(self.rounded, roundings, constant)
 
         placement = self._placement(view, whole or steps.shape_of_step(eqn), part)
@@ -68,7 +71,7 @@ class Operands:
         """Returns the node, rounded to that dtype unless it is known to fit."""
         node = self.builder.nodes[number]
         is_exact = node.op == "operand" and dtype(self.named[str(node.param)][0]) == target
-        if is_exact or target == np.float32:
+        if is_exact or target == self.arithmetic:
             return number
         return self.builder.apply("narrow", number, param=target.name)
 

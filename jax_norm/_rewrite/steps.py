@@ -13,9 +13,9 @@ from jax.extend.core import JaxprEqn, Literal
 
 from jax_norm._primitive import marker
 from jax_norm._region import from_jaxpr, rounding
-from jax_norm._region.arrays import Shape, is_symbolic
+from jax_norm._region.arrays import FLOAT32, FLOAT64, Shape, is_symbolic
 from jax_norm._region.backward import has_backward
-from jax_norm._region.from_jaxpr import FLOATS
+from jax_norm._region.from_jaxpr import COMPUTED, FLOATS
 from jax_norm._region.geometry import Rows, merged_shape
 from jax_norm._region.program import Program
 from jax_norm._region.region import Placement, Region
@@ -35,6 +35,10 @@ class Step(NamedTuple):
     kind: StepKind
     program: Program | None = None  # For an element-wise step, without its roundings.
     marked: Program | None = None  # The same with them. See _region/rounding.py.
+    arithmetic: np.dtype | None = None  # That of the regions which can hold it, if not all can.
+
+    def suits(self, arithmetic: np.dtype) -> bool:
+        return self.arithmetic is None or self.arithmetic == arithmetic
 
     def only_op(self) -> str | None:
         """Returns the op of a step that is a single node on its inputs, and otherwise None."""
@@ -68,7 +72,7 @@ def _step_of(eqn: JaxprEqn) -> Step | None:
         return None
     if region := marker.region_of(eqn):
         kind = StepKind.NORM if isinstance(region.geometry, Rows) else StepKind.SLAB_NORM
-        return Step(kind) if _can_grow(region) else None
+        return Step(kind, arithmetic=region.computation.arithmetic) if _can_grow(region) else None
     return _ordinary_step(eqn)
 
 
@@ -76,7 +80,7 @@ def _ordinary_step(eqn: JaxprEqn) -> Step | None:
     kind = _KINDS.get(eqn.primitive.name)
     if kind is None:
         marked = from_jaxpr.program_of(eqn)
-        return None if marked is None else _elementwise_step(marked)
+        return None if marked is None else _elementwise_step(marked, from_jaxpr.arithmetic_of(eqn))
     if kind == StepKind.RESHAPE:
         keeps_order = len(eqn.invars) == 1 and (
             eqn.primitive.name != "reshape" or eqn.params["dimensions"] is None
@@ -86,9 +90,11 @@ def _ordinary_step(eqn: JaxprEqn) -> Step | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _elementwise_step(marked: Program) -> Step | None:
+def _elementwise_step(marked: Program, arithmetic: np.dtype | None) -> Step | None:
     program = rounding.settled(marked, decides=False)
-    return Step(StepKind.ELEMENTWISE, program, marked) if has_backward(program) else None
+    return (
+        Step(StepKind.ELEMENTWISE, program, marked, arithmetic) if has_backward(program) else None
+    )
 
 
 def _can_grow(region: Region) -> bool:
@@ -186,7 +192,7 @@ def strip_broadcasts(
             name != "convert_element_type"
             or not is_small
             or dtype(var) not in FLOATS
-            or (dtype(source) not in FLOATS and not is_constant(source))
+            or (dtype(source) not in (*COMPUTED[FLOAT32], dtype(var)) and not is_constant(source))
         ):
             break
         var = source
@@ -200,7 +206,7 @@ def roundings_between(graph: Graph, source: Any, var: Any) -> list[np.dtype]:
     while var is not source:
         eqn = graph.producer(var)
         assert eqn is not None
-        if dtype(var) not in (dtype(eqn.invars[0]), np.float32):
+        if dtype(var) not in (dtype(eqn.invars[0]), FLOAT64):
             dtypes.insert(0, dtype(var))
         var = eqn.invars[0]
     return dtypes
@@ -259,7 +265,7 @@ def is_index(graph: Graph, var: Any, axis: int) -> bool:
     while (eqn := graph.producer(var)) is not None:
         name, kind, count = eqn.primitive.name, dtype(var), shape(var)[axis]
         is_integer = jnp.issubdtype(kind, jnp.integer)
-        if not (jnp.iinfo(kind).max >= count - 1 if is_integer else kind == np.float32):
+        if not (jnp.iinfo(kind).max >= count - 1 if is_integer else kind in (FLOAT32, FLOAT64)):
             return False
         if name == "iota":
             return eqn.params["dimension"] == axis

@@ -85,7 +85,13 @@ class _Translation:
         self.rows, self.pairing, self.builder = steps.rows_shape(region), pairing, Builder()
         self.outvars = results_of(graph, dict.fromkeys(eqns))
         self.values: dict[Any, Value] = {}
-        self.operands = Operands(graph, self.builder, self.rows, isinstance(region.geometry, Rows))
+        self.operands = Operands(
+            graph,
+            self.builder,
+            self.rows,
+            isinstance(region.geometry, Rows),
+            region.computation.arithmetic,
+        )
         self.inputs_of_norms: dict[int, np.dtype] = {}
         self.max_axes: dict[Any, Shape] = {}
         self.users_nodes: set[int] = set()
@@ -115,6 +121,7 @@ class _Translation:
             Program(settled, nodes, self.pairing),
             {name: written for (_, written), name in names.items()},
             {new[node]: rounded for node, rounded in self.inputs_of_norms.items()},
+            self.operands.arithmetic,
         )
         if "x" not in computation.program.operands or len(self.max_axes) == len(results):
             raise Unsupported
@@ -197,13 +204,15 @@ class _Translation:
                 operands[str(node.param)] = self.operands.rounded(operands[str(node.param)], exact)
         values = self.builder.inline(computation.program_with_inputs(), operands)
         self.inputs_of_norms |= computation.inputs_among(values)
-        results = ((values[result.name], result.dtype.name) for result in region.results)
-        return [
-            Value(
-                node if node in self.inputs_of_norms else rounding.marked(self.builder, node, name)
-            )
-            for node, name in results
-        ]
+        return [Value(self._as_written(values[r.name], r.dtype)) for r in region.results]
+
+    def _as_written(self, node: int, written: np.dtype) -> int:
+        """Returns a norm's result. In float32, it keeps its rounding only where that decides."""
+        if node in self.inputs_of_norms:
+            return node
+        if self.operands.arithmetic == np.float64:
+            return self.operands.rounded(node, written)
+        return rounding.marked(self.builder, node, written.name)
 
     def _inner_value(self, var: Any) -> Value | None:
         return None if self.graph.producer(var) is None else self.values.get(var)

@@ -23,7 +23,8 @@ void bind_slab_planner(nb::module_ module) {
   nb::class_<Problem>(module, "Problem")
       .def(nb::init<Shape, int, int, int, int, int, bool, int, int, bool>(), "shape"_a,
            "vector_size"_a, "element_bytes"_a, "kept_bytes"_a, "late_bytes"_a, "written_bytes"_a,
-           "has_flat_mask"_a, "group"_a = 1, "copies"_a = 1, "counts_values"_a = false);
+           "has_flat_mask"_a, "group"_a = 1, "copies"_a = 1, "counts_values"_a = false)
+      .def_rw("real_words", &Problem::real_words);
   nb::class_<Plan>(module, "Plan")
       .def_ro("lanes", &Plan::lanes)
       .def_ro("warps", &Plan::warps)
@@ -69,6 +70,7 @@ void bind_row_planner(nb::module_ module) {
       .def_ro("row_sets", &Plan::row_sets)
       .def_ro("iterations", &Plan::iterations)
       .def_ro("shared_bytes", &Plan::shared_bytes)
+      .def_prop_ro("threads", &Plan::threads)
       .def_prop_ro("blocks", &Plan::blocks);
   // This assumes that any multiprocessors can form a cluster.
   module.def("make_plan", [](const Problem& problem, const Device& device) {
@@ -79,10 +81,10 @@ void bind_row_planner(nb::module_ module) {
   module.def("always_merges_columns", &always_merges_columns);
   module.def(
       "workspace_bytes",
-      [](const Shape& shape, int sums, int reductions) {
-        return lay_out_workspace(shape, sums, reductions).bytes;
+      [](const Shape& shape, int sums, int reductions, int real_words) {
+        return lay_out_workspace(shape, sums, reductions, real_words).bytes;
       },
-      "shape"_a, "sums"_a, "reductions"_a = 1);
+      "shape"_a, "sums"_a, "reductions"_a = 1, "real_words"_a = 1);
 }
 
 }  // namespace jax_norm

@@ -161,8 +161,3 @@ def test_traced_epsilon():
 def test_cuda_on_the_cpu():
     with pytest.raises(ValueError, match=r"implementation='cuda' needs an NVIDIA GPU, .* cpu"):
         jax_norm.batch_norm(X, implementation="cuda")
-
-
-def test_cuda_in_float64():
-    with jax.enable_x64(), pytest.raises(ValueError, match="no kernel for float64"):
-        jax_norm.batch_norm(X.astype(np.float64), implementation="cuda")

@@ -71,7 +71,7 @@ def check(
 
 def by_hand(kind, x, scale=None, bias=None, epsilon=1e-5):
     """A norm of (samples, positions, channels) with float32 inside, as the stock layers have it."""
-    wide = x.astype(jnp.float32)
+    wide = x if x.dtype == jnp.float64 else x.astype(jnp.float32)
     axes = {"batch": tuple(range(x.ndim - 1)), "instance": 1, "group": (1, 3)}.get(kind, -1)
     wide = wide.reshape(*x.shape[:-1], 4, -1) if kind == "group" else wide
     centered = wide if kind == "rms" else wide - wide.mean(axes, keepdims=True)

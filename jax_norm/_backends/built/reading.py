@@ -29,7 +29,7 @@ from jax_norm._region.activation import Activation, program_of
 from jax_norm._region.arrays import FLOAT32, Arrays
 from jax_norm._region.dropout import SEEDS, Dropout
 from jax_norm._region.formula import LIKE_X, ROLES, SHORTCUT, Formula
-from jax_norm._region.from_jaxpr import FLOATS
+from jax_norm._region.from_jaxpr import COMPUTED
 from jax_norm._region.program import Node, value_of
 from jax_norm._region.region import Region
 
@@ -70,10 +70,14 @@ class Reading(NamedTuple):
 def read(region: Region, dtypes: tuple[np.dtype, ...]) -> Reading | None:
     """Returns the region's reading, or None. `dtypes` are those of its operands."""
     program = region.computation.program
-    if program.pairing or len(program.nodes) > _MAX_NODES:
+    if (
+        program.pairing
+        or region.computation.arithmetic != FLOAT32
+        or len(program.nodes) > _MAX_NODES
+    ):
         return None
     written = dict.fromkeys(dtype for _, dtype in region.computation.dtypes)
-    if not written.keys() <= {*FLOATS}:
+    if not written.keys() <= {*COMPUTED[FLOAT32]}:
         return None
     return next((r for dtype in written for r in _Grammar(region, dtypes, dtype).readings()), None)
 
@@ -143,7 +147,9 @@ class _Grammar:
         if node.op == "narrow":
             (total,), rounding = node.args, np.dtype(str(node.param))
         written = dict(self.region.computation.dtypes).get(str(way.get("result total")))
-        if (rounding or FLOAT32) not in FLOATS or (written and written != (rounding or FLOAT32)):
+        if (rounding or FLOAT32) not in COMPUTED[FLOAT32] or (
+            written and written != (rounding or FLOAT32)
+        ):
             return
         for found in self._total(rounding)(self.nodes, total, way):
             sources = cast(dict[str, RoleHolder], _starting_with("role ", found))
@@ -234,7 +240,7 @@ class _Grammar:
             if node.op != "operand" or not self._may_have(role, name := str(node.param)):
                 return
             source = RoleHolder(name, dtype or self.dtypes[name])
-            is_readable = role in SEEDS or {source.dtype, self.dtypes[name]} <= {*FLOATS}
+            is_readable = role in SEEDS or {source.dtype, self.dtypes[name]} <= {*COMPUTED[FLOAT32]}
             if is_readable and source.dtype == (exact_dtype or source.dtype):
                 yield from bind(found, f"role {role}", source)
 

@@ -66,6 +66,11 @@ class BaseSpec:
 
     program: Program
     buffers: tuple[Buffer, ...]
+    arithmetic: np.dtype
+
+    @property
+    def real_words(self) -> int:
+        return self.arithmetic.itemsize // 4
 
     def with_role(self, *roles: Role) -> dict[int, Buffer]:
         """Returns the buffers that have one of these roles, by their numbers."""

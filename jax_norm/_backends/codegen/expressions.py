@@ -9,7 +9,12 @@ from jax_norm._backends.codegen.buffers import Buffer
 from jax_norm._region.elementwise import TABLE
 from jax_norm._region.program import Node, value_of
 
-_TYPES = {"float32": "float", "bool": "bool8"}  # The others have NumPy's names.
+_TYPES = {
+    "float64": "double",
+    "float32": "float",
+    "uint32": "uint32_t",
+    "bool": "bool8",
+}  # The others have NumPy's names.
 
 
 class Source(NamedTuple):
@@ -36,10 +41,12 @@ def literal(value: Any) -> str:
     return str(value).lower()
 
 
-def expression(node: Node, args: Sequence[str]) -> str:
+def expression(node: Node, args: Sequence[str], arithmetic: np.dtype) -> str:
     match node.op:
         case "constant" if node.is_bool:
             return literal(node.param)
+        case "constant" if arithmetic == np.float64:
+            return f"__longlong_as_double({node.param}ul)"
         case "constant":
             bits = int(np.float32(value_of(node)).view(np.uint32))
             # ptxas would turn a select of -0 and 1 into one of 0 and 1.
@@ -51,7 +58,9 @@ def expression(node: Node, args: Sequence[str]) -> str:
         case "narrow":
             return f"rounded<{type_of(np.dtype(str(node.param)))}>({args[0]})"
     row = TABLE[node.op]
-    return ((node.coarse and row.coarse_code) or row.code).format(*args, param=node.param)
+    return ((node.coarse and arithmetic == np.float32 and row.coarse_code) or row.code).format(
+        *args, param=node.param
+    )
 
 
 def unrounded(nodes: Sequence[Node], number: int, dtype: np.dtype) -> int:

@@ -19,7 +19,7 @@ from jax_norm._backends.in_jax import as_result, sum_to
 from jax_norm._backends.packing import Pieces
 from jax_norm._backends.row.spec import ONE_BLOCK_WIDTH, spec_of
 from jax_norm._backends.task import ArrayType, RowSkeleton, Task, shape_of_x
-from jax_norm._region.arrays import FLOAT32, Arrays, Names, Shape
+from jax_norm._region.arrays import FLOAT64, Arrays, Names, Shape
 from jax_norm._region.dropout import SEED_DTYPE
 from jax_norm._region.evaluate import evaluate
 from jax_norm._region.program import Program, Span
@@ -35,40 +35,55 @@ def arrange(task: Task, operands: Arrays, results: Names, launch: Launch) -> Arr
     types = {name: task.type_of(name) for name in results}
     arrays = {first: x} | {name: operands[name] for name in program.operands}
     for name, number in program.operands.items():
-        if program.nodes[number].span == Span.ROW and arrays[name].dtype != SEED_DTYPE:
-            arrays[name] = arrays[name].astype(jnp.float32)
+        arrays[name] = _as_read(task, arrays[name], program.nodes[number].span, shape)
 
     is_reduced = all(task.is_per_row(name, shape) for name in results)
-    if is_reduced and shape[-1] > ONE_BLOCK_WIDTH and (halves := into_pieces(program)):
+    if (
+        is_reduced
+        and shape[-1] * task.real_words > ONE_BLOCK_WIDTH
+        and (halves := into_pieces(program))
+    ):
         values = _in_pieces(task, *halves, arrays, launch)
         return values and {name: as_result(task, name, values, shape) for name in results}
     return _launch(task, program, arrays, types, launch)
+
+
+def _as_read(task: Task, array: jax.Array, span: Span, shape: Shape) -> jax.Array:
+    """Returns an operand in a dtype that the kernel can read in its place."""
+    if array.dtype == SEED_DTYPE:
+        return array
+    is_double = task.arithmetic == FLOAT64
+    if span == Span.ROW or (is_double and array.shape != shape and array.dtype != bool):
+        return array.astype(task.arithmetic)
+    # A vector of two doubles would have two bytes of a mask, and no copy is so small.
+    return array.astype(jnp.bfloat16) if is_double and array.dtype == bool else array
 
 
 def _in_pieces(
     task: Task, of_pieces: Program, merge: Program, arrays: Arrays, launch: Launch
 ) -> Arrays | None:
     first, x = next(iter(arrays.items()))
-    written = ArrayType(FLOAT32, (*[True] * (x.ndim - 1), False), Pieces())
+    written = ArrayType(task.arithmetic, (*[True] * (x.ndim - 1), False), Pieces(task.real_words))
     operands = {first: x} | {name: arrays[name] for name in of_pieces.operands}
     totals = _launch(task, of_pieces, operands, {n: written for n, _ in of_pieces.results}, launch)
     extent = RowSkeleton().extent(written.shape(x.shape))
-    return totals and evaluate(merge, arrays | totals, extent)
+    return totals and evaluate(merge, arrays | totals, extent, task.arithmetic)
 
 
 def _launch(
     task: Task, program: Program, arrays: Arrays, types: Mapping[str, ArrayType], launch: Launch
 ) -> Arrays | None:
-    shape, in_pieces = shape_of_x(arrays), any(t.packing for t in types.values())
+    shape = shape_of_x(arrays)
+    pieces = Pieces(task.real_words) if any(t.packing for t in types.values()) else None
     sums = [t.shape(shape) for t in types.values() if _is_shared(t.shape(shape), shape)]
     shared = [array.shape for array in arrays.values() if _is_shared(array.shape, shape)]
     rows = _choose_rows(shape, sums, shared)
     arrays = {name: in_two_runs(array, shape, len(shape) - 1) for name, array in arrays.items()}
-    written = {name: _as_written(wanted, shape, rows) for name, wanted in types.items()}
+    written = {name: _as_written(task, wanted, shape, rows) for name, wanted in types.items()}
     names = sorted(written, key=lambda name: _is_shared(written[name].shape(shape), shape))
     shapes = {n: jax.ShapeDtypeStruct(written[n].shape(shape), written[n].dtype) for n in names}
     arranged = dataclasses.replace(
-        task, skeleton=RowSkeleton(rows, in_pieces), program=program, types=tuple(written.items())
+        task, skeleton=RowSkeleton(rows, pieces), program=program, types=tuple(written.items())
     )
     if not spec_of(arranged, arrays, shapes).fits():
         return None
@@ -76,13 +91,14 @@ def _launch(
     return {name: sum_to(values[name], wanted, shape) for name, wanted in types.items()}
 
 
-def _as_written(wanted: ArrayType, shape: Shape, rows: range) -> ArrayType:
+def _as_written(task: Task, wanted: ArrayType, shape: Shape, rows: range) -> ArrayType:
     """Returns the kernel's type for a result. It varies along all leading axes but a sum's rows."""
     is_sum = _is_shared(wanted.shape(shape), shape)
     varies = [not (is_sum and axis in rows) for axis in range(-len(shape), -1)]
     written = wanted._replace(varies=(*varies, wanted.varies[-1]))
     is_final = written.shape(shape) == wanted.shape(shape) and wanted.shape(shape)[-1] == shape[-1]
-    return written if is_final else written._replace(dtype=FLOAT32)
+    is_final &= not (is_sum and task.arithmetic == FLOAT64)
+    return written if is_final else written._replace(dtype=task.arithmetic)
 
 
 def _is_shared(shape: Shape, x_shape: Shape) -> bool:

@@ -21,7 +21,7 @@ from jax_norm._backends.row.limits import exceeded_width, sums_written_last
 from jax_norm._backends.row.printer import source_of
 from jax_norm._backends.row.spec import spec_of
 from jax_norm._backends.task import ArrayType, RowSkeleton, Shaped, Task, shape_of_x
-from jax_norm._region.arrays import FLOAT32, Arrays, Names
+from jax_norm._region.arrays import Arrays, Names
 from jax_norm._region.backward import Saved, backward, gradient_name
 from jax_norm._region.masked_rows import with_sums
 from jax_norm._region.moves import Move
@@ -52,9 +52,9 @@ class GeneratedRows(Backend):
         forward, reverse, saved = (not wholes and _as_a_loss(program, request)) or differentiate(
             program, request.given, request.wanted, sizes, inputs
         )
-        dtypes = {name: inputs.get(n, FLOAT32) for name, n in saved} | wholes
+        dtypes = {name: inputs.get(n, computation.arithmetic) for name, n in saved} | wholes
         types = {
-            name: ArrayType(FLOAT32, (*leading, False))
+            name: ArrayType(computation.arithmetic, (*leading, False))
             if _is_per_row(forward, name)
             else ArrayType(dtypes[name], (*leading, True))
             for name, _ in forward.results
@@ -64,7 +64,7 @@ class GeneratedRows(Backend):
     def exceeded_limit(self, task: Task, operands: Mapping[str, Shaped]) -> str | None:
         *rows, width = shape_of_x(operands)
         too_many = f"x with more than {_MAX_ROWS} rows" if math.prod(rows) > _MAX_ROWS else None
-        return exceeded_width(width) or too_many
+        return exceeded_width(width, task.real_words) or too_many
 
     def xla_launches(self, task: Task, results: Names) -> int | None:
         nodes = dict(task.program.results)
@@ -98,8 +98,8 @@ class GeneratedRows(Backend):
         compiled = attributes.start(source_of(spec_of(task, operands, results)), target)
         runs = shape[: rows.start], shape[rows.start : rows.stop], shape[rows.stop : -1]
         sums = sum(t.varies[-1] and not all(t.varies) for _, t in task.types)
-        reductions = 0 if task.skeleton.in_pieces else len(task.program.nodes_with_op(*REDUCTIONS))
-        sizes = native.Shape(*map(math.prod, runs), shape[-1])
+        reductions = 0 if task.skeleton.pieces else len(task.program.nodes_with_op(*REDUCTIONS))
+        sizes = native.Shape(*map(math.prod, runs), shape[-1] * task.real_words)
         return CustomCall(
             "jax_norm_row_region",
             task.buffer_names(operands),
@@ -108,8 +108,8 @@ class GeneratedRows(Backend):
             lambda: (
                 {"rows_start": np.int32(rows.start), "rows_end": np.int32(rows.stop)} | compiled()
             ),
-            native.workspace_bytes(sizes, sums, reductions),
-            sums_written_last(shape, results),
+            native.workspace_bytes(sizes, sums, reductions, task.real_words),
+            sums_written_last(shape, results, task.real_words),
         )
 
 

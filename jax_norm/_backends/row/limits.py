@@ -11,14 +11,15 @@ from jax_norm._runtime import extension
 _MAX_WIDTH = 2**31 - 2**16
 
 
-def exceeded_width(width: int) -> str | None:
-    return f"x with more than {_MAX_WIDTH} elements in a row" if width > _MAX_WIDTH else None
+def exceeded_width(width: int, real_words: int = 1) -> str | None:
+    most = _MAX_WIDTH // real_words
+    return f"x with more than {most} elements in a row" if width > most else None
 
 
-def sums_written_last(shape: Shape, results: Mapping[str, Shaped]) -> Names:
+def sums_written_last(shape: Shape, results: Mapping[str, Shaped], real_words: int = 1) -> Names:
     """Returns the results that are sums over all rows, if a launch of its own adds those up."""
     native, (*rows, width) = extension.require().row, shape
-    if not native.always_merges_columns(native.Shape(1, math.prod(rows), 1, width)):
+    if not native.always_merges_columns(native.Shape(1, math.prod(rows), 1, width * real_words)):
         return ()
     return tuple(
         n for n, array in results.items() if array.shape[-1] == math.prod(array.shape) == width

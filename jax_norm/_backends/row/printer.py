@@ -10,14 +10,20 @@ from jax_norm._backends.codegen.expressions import Source, literal, type_of
 from jax_norm._backends.codegen.maps import gap_clearing, map_definitions, type_and_map
 from jax_norm._backends.row.process import before_words, process_lines
 from jax_norm._backends.row.schedule import schedule
-from jax_norm._backends.row.spec import ELEMENTS, RowSpec
+from jax_norm._backends.row.spec import RowSpec
 
 _KERNEL = "jax_norm::row::kernel<jax_norm::region::Op>"
 _SYMBOL = "_ZN8jax_norm3row6kernelINS_6region2OpEEEvNT_4ArgsENS0_4PlanE"
 
-_DTYPES = {"float32": "DType::kF32", "bfloat16": "DType::kBF16", "float16": "DType::kF16"}
+_DTYPES = {
+    "float64": "DType::kF64",
+    "float32": "DType::kF32",
+    "bfloat16": "DType::kBF16",
+    "float16": "DType::kF16",
+}
 
-_TEMPLATE = """#include "device/region/row_op.cuh"
+_TEMPLATE = """#define JAX_NORM_REAL {real}
+#include "device/region/row_op.cuh"
 
 namespace jax_norm::region {{
 {maps}
@@ -85,6 +91,7 @@ def source_of(spec: RowSpec) -> Source:
     }
     source = _TEMPLATE.format(
         variant=", ".join(map(literal, variant)),
+        real=type_of(spec.arithmetic),
         buffers=len(spec.buffers),
         threads=", ".join(map(literal, (spec.lanes, spec.segments, spec.is_full))),
         resident_blocks=spec.resident_blocks,
@@ -92,6 +99,7 @@ def source_of(spec: RowSpec) -> Source:
         **{name: "\n".join(lines) for name, lines in parts.items()},
     )
     needs = {
+        "is_double": spec.real_words == 2,
         "vector_size": spec.vector_size,
         "buffer_units": spec.buffer_units,
         "shared_sums": spec.shared_sums,
@@ -107,7 +115,7 @@ def source_of(spec: RowSpec) -> Source:
         "flat": spec.flat,
         "lanes": spec.lanes,
         "segments": spec.segments,
-        "full_width": spec.lanes * spec.segments * ELEMENTS * spec.is_full,
+        "full_width": spec.lanes * spec.segments * spec.elements * spec.is_full,
     }
     if spec.tile:
         needs["rows_per_layer"], needs["tile_layers"] = spec.tile
@@ -118,7 +126,9 @@ def source_of(spec: RowSpec) -> Source:
 def _tables(spec: RowSpec, converts: bool) -> Iterator[str]:
     for number, buffer in spec.with_role(Role.TABLE).items():
         narrow = spec.table_roundings.get(buffer.name)
-        rounding = "float" if narrow is None else spec.program.nodes[narrow].param
+        rounding = (
+            "Real" if narrow is None else type_of(np.dtype(str(spec.program.nodes[narrow].param)))
+        )
         method = (
             f"convert_table<{buffer.runs}, {rounding}>"
             if converts
@@ -130,7 +140,7 @@ def _tables(spec: RowSpec, converts: bool) -> Iterator[str]:
 def _fetch(spec: RowSpec) -> Iterator[str]:
     yield from before_words(spec)
     for number, buffer in spec.with_role(Role.WORD).items():
-        method = f"fetch_word<{int(buffer.every_row)}, {buffer.runs}>"
+        method = f"fetch_word<{type_of(buffer.dtype)}, {int(buffer.every_row)}, {buffer.runs}>"
         yield f"{method}(row, {number}, {spec.slots[number]});"
     for opening, method in (("if (are_aligned()) {", "elements"), ("} else {", "unaligned")):
         yield opening

@@ -10,8 +10,8 @@ from jax_norm._backends.codegen.buffers import Role
 from jax_norm._backends.codegen.expressions import expression, literal, type_of, unrounded
 from jax_norm._backends.codegen.maps import type_and_map
 from jax_norm._backends.row.schedule import Exchange, ExchangeKind, Phase
-from jax_norm._backends.row.spec import ELEMENTS, RowSpec
-from jax_norm._region.dropout import Dropout
+from jax_norm._backends.row.spec import RowSpec
+from jax_norm._region.dropout import SEEDS, Dropout
 from jax_norm._region.program import Span
 from jax_norm._region.softmax import exponential_in
 
@@ -39,10 +39,12 @@ class _Process:
         self.exchanges = 0
         self.kept: frozenset[int] = frozenset()
         # The index of each element that one step of a loop works on.
-        self.steps, self.elements = ELEMENTS, ["i"]
+        self.steps, self.elements = spec.elements, ["i"]
         if pairing := spec.program.pairing:
             self.steps //= 2
-            self.elements = ["2 * i", "2 * i + 1"] if pairing.interleaved else ["i", "i + 8"]
+            self.elements = (
+                ["2 * i", "2 * i + 1"] if pairing.interleaved else ["i", f"i + {self.steps}"]
+            )
 
     def lines(self, phases: list[Phase]) -> Iterator[str]:
         yield from before_words(self.spec)
@@ -59,7 +61,7 @@ class _Process:
         first = self.exchanges
         exchanges = dict(enumerate(phase.exchanges, first))
         self.exchanges += len(exchanges)
-        yield from (f"float2 total{index};" for index in exchanges)
+        yield from (f"Real2 total{index};" for index in exchanges)
 
         before: list[str] = []
         inside: list[str] = []
@@ -100,7 +102,7 @@ class _Process:
                     if exchange.kind == ExchangeKind.MOMENTS
                     else i == 1
                 )
-                yield f"const float v{number} = total{index}.{'x' if is_x else 'y'};"
+                yield f"const Real v{number} = total{index}.{'x' if is_x else 'y'};"
 
     def _name(self, number: int, side: int) -> str:
         node = self.nodes[number]
@@ -135,7 +137,7 @@ class _Process:
 
     def _draw_mask(self, number: int, dropout: Dropout) -> str:
         low, high = self.nodes[number].args
-        args = f"row, {dropout.branch}, v{low}, v{high}, {dropout.threshold}u"
+        args = f"row, {dropout.branch}, {{v{low}, v{high}}}, {dropout.threshold}u"
         return f"const row::Flags kept{number} = kept_by_dropout({args});"
 
     def _each(self, statement: str, number: int) -> list[str]:
@@ -156,7 +158,8 @@ class _Process:
         return f"Values in{operand}; {call}, in{operand});"
 
     def _define(self, number: int, side: int) -> str:
-        kind = "bool" if self.nodes[number].is_bool else "float"
+        node = self.nodes[number]
+        kind = "bool" if node.is_bool else "uint32_t" if node.param in SEEDS else "Real"
         return f"const {kind} {self._name(number, side)} = {self._expression(number, side)};"
 
     def _expression(self, number: int, side: int) -> str:
@@ -164,7 +167,9 @@ class _Process:
         args = [self._name(arg, side) for arg in node.args]
         match node.op:
             case "operand" if node.span == Span.ROW:
-                return f"read_word(row, {self.spec.slots[self.spec.number_of(node.param)]})"
+                buffer = self.spec.number_of(node.param)
+                kind = type_of(self.spec.buffers[buffer].dtype)
+                return f"read_word<{kind}>(row, {self.spec.slots[buffer]})"
             case "operand":
                 return f"in{number}[{element}]"
             case "narrow" if number in self.spec.table_roundings.values():
@@ -178,15 +183,15 @@ class _Process:
             case "div" if self._divides_once(number):
                 return f"divisor{number}.quotient({args[0]})"
             case "eq" if self._label_of(number) is not None:
-                return f"kNear && {expression(node, args)}"
+                return f"kNear && {expression(node, args, self.spec.arithmetic)}"
             case "sub" if self.nodes[node.args[1]].span == Span.ROW < node.span:
                 # Fused with a product before it, a large value would differ from its own maximum.
-                return f"__fsub_rn({args[0]}, {args[1]})"
+                return f"difference({args[0]}, {args[1]})"
             case "is_kept":
                 return f"kept{number} >> {element} & 1"
             case "column":
                 return f"column(row, {element})"
-        return expression(node, args)
+        return expression(node, args, self.spec.arithmetic)
 
     def _write(self, name: str) -> _Lines:
         """Returns the lines that write a result."""
@@ -215,7 +220,7 @@ class _Process:
         return start, step, end
 
     def _sums(self, part: str, args: list[int]) -> _ExchangeCode:
-        start, step, end = [f"float2 {part} = {{}};"], [], []
+        start, step, end = [f"Real2 {part} = {{}};"], [], []
         for field, arg in zip("yx", reversed(args), strict=False):
             if exponential_in(self.nodes, arg) is None:
                 step += self._each(f"if (row.fragment.has({{i}})) {part}.{field} += {{v}};", arg)
@@ -237,7 +242,7 @@ class _Process:
 
     def _max(self, part: str, args: list[int]) -> _ExchangeCode:
         update = f"if (row.fragment.has({{i}})) {part}.y = maximum({part}.y, {{v}});"
-        start = f"float2 {part} = {{0.0f, MaxOfY::lowest()}};"
+        start = f"Real2 {part} = {{0.0f, MaxOfY::lowest()}};"
         return ([start], self._each(update, args[0]), []), "reduce<MaxOfY>"
 
 

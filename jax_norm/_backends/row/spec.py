@@ -18,13 +18,13 @@ from jax_norm._backends.codegen.simplify import simplified
 from jax_norm._backends.packing import columns_with_phase
 from jax_norm._backends.row.tile import Tile, tiles
 from jax_norm._backends.task import RowSkeleton, Shaped, Task
-from jax_norm._region.from_jaxpr import FLOATS
+from jax_norm._region.from_jaxpr import COMPUTED
 from jax_norm._region.index_maps import BLOCK
 from jax_norm._region.instructions import instructions_for
 from jax_norm._region.program import Span
 
-# These mirror src/device/row/plan.h.
-ELEMENTS = 16
+# These mirror src/device/row/plan.h, for a kernel that computes in float32.
+_ELEMENTS = 16
 _UNIT_BYTES = 16
 _UNIT_STRIDE = 32 * _UNIT_BYTES
 _EXCHANGE_BYTES = 2560
@@ -34,7 +34,7 @@ _MAX_SUMS, _MOST_START_ROWS = 12, 1024
 
 # Up to this many threads, a row is always best kept in one block.
 _ONE_BLOCK_THREADS = 256
-ONE_BLOCK_WIDTH = _ONE_BLOCK_THREADS * ELEMENTS
+ONE_BLOCK_WIDTH = _ONE_BLOCK_THREADS * _ELEMENTS
 
 # A column sum takes 16 of a thread's 128 registers, so any further ones go to shared memory.
 _SUMS_IN_REGISTERS = 2
@@ -72,6 +72,15 @@ class RowSpec(BaseSpec):
     is_full: bool = False
     tile: Tile | None = None
 
+    @property
+    def elements(self) -> int:
+        """Those of a row that one thread holds."""
+        return _ELEMENTS // self.real_words
+
+    def units(self, buffer: Buffer) -> int:
+        """Returns the units that a thread's elements of an array fill."""
+        return self.elements * buffer.dtype.itemsize // _UNIT_BYTES
+
     def turned(self, role: Role) -> dict[int, Buffer]:
         return {number: buffer for number, buffer in self.with_role(role).items() if buffer.turned}
 
@@ -84,14 +93,15 @@ class RowSpec(BaseSpec):
         slots, units = {}, 0
         for number, buffer in self.with_role(Role.INPUT).items():
             slots[number] = units * _UNIT_STRIDE
-            units += buffer.dtype.itemsize
+            units += self.units(buffer)
         for i, number in enumerate(self.with_role(Role.WORD)):
-            slots[number] = (units + i // 4) * _UNIT_STRIDE + i % 4 * 4
+            unit, byte = divmod(i * self.arithmetic.itemsize, _UNIT_BYTES)
+            slots[number] = (units + unit) * _UNIT_STRIDE + byte
         for role in (Role.TABLE, Role.SUM):
             slots |= {number: i for i, number in enumerate(self.with_role(role))}
         units = 0
         for number, buffer in self.turned(Role.OUTPUT).items():
-            units += self.layers * buffer.dtype.itemsize
+            units += self.layers * self.units(buffer)
             slots[number] = units * _UNIT_STRIDE
         return slots
 
@@ -118,13 +128,13 @@ class RowSpec(BaseSpec):
 
     @property
     def staged_units(self) -> int:
-        return self.layers * sum(b.dtype.itemsize for b in self.turned(Role.OUTPUT).values())
+        return self.layers * sum(map(self.units, self.turned(Role.OUTPUT).values()))
 
     @property
     def buffer_units(self) -> int:
-        """Each byte of an element takes one unit, and so do four words."""
-        input_bytes = sum(buffer.dtype.itemsize for buffer in self.with_role(Role.INPUT).values())
-        return self.layers * (input_bytes + math.ceil(len(self.with_role(Role.WORD)) / 4))
+        inputs = sum(map(self.units, self.with_role(Role.INPUT).values()))
+        word_bytes = len(self.with_role(Role.WORD)) * self.arithmetic.itemsize
+        return self.layers * (inputs + math.ceil(word_bytes / _UNIT_BYTES))
 
     @property
     def shared_sums(self) -> int:
@@ -140,6 +150,7 @@ class RowSpec(BaseSpec):
         """
         roles = [buffer.role for buffer in self.buffers]
         is_light = roles.count(Role.INPUT) == 1 and not {Role.SUM, Role.POSITION} & {*roles}
+        is_light &= self.real_words == 1
         return (
             2
             if is_light and not (self.ragged or self.tile) and len(self.program.nodes) <= _SHORT
@@ -169,7 +180,7 @@ class RowSpec(BaseSpec):
         totals = not self.tile  # A row that is streamed has those in its buffer too.
         in_use = 4 * self.shared_sums + self.staged_units + 2 * (self.buffer_units + totals)
         units = 4 * tables * 32 * math.ceil(threads / 32) + threads * rows * max(in_use, 4 * sums)
-        has_room = _EXCHANGE_BYTES + units * _UNIT_BYTES <= LEAST_SHARED_BYTES
+        has_room = _EXCHANGE_BYTES * self.real_words + units * _UNIT_BYTES <= LEAST_SHARED_BYTES
         return has_room and len(self.buffers) <= MAX_BUFFERS and sums <= _MAX_SUMS
 
 
@@ -186,7 +197,9 @@ def spec_of(task: Task, operands: Mapping[str, Shaped], results: Mapping[str, Sh
         if array.shape == shape:
             return Role.INPUT
         is_shared = all(array.shape[axis] == 1 for axis in rows)
-        return Role.TABLE if is_shared and array.dtype in FLOATS else Role.POSITION
+        return (
+            Role.TABLE if is_shared and array.dtype in COMPUTED[task.arithmetic] else Role.POSITION
+        )
 
     def result_role(name: str, array: Shaped) -> Role:
         if array.shape == shape:
@@ -205,17 +218,24 @@ def spec_of(task: Task, operands: Mapping[str, Shaped], results: Mapping[str, Sh
         for name, array in arrays.items()
     )
     buffers = with_parts(buffers, dict(task.moves))
-    width, pairing = shape[-1], program.pairing
+    width, pairing, words = shape[-1], program.pairing, task.real_words
     # A vector must not straddle the edge of a half.
     run = math.gcd(width, pairing.columns) // 2 if pairing and not pairing.interleaved else width
     has_floats = any(b.role in (Role.INPUT, Role.OUTPUT) and b.dtype.itemsize == 4 for b in buffers)
-    vector_size = 8 if run % 8 == 0 and not has_floats else 4
+    vector_size = 8 if run % 8 == 0 and not has_floats and words == 1 else 4 // words
     pairs_all = pairing is not None and pairing.columns == width
-    spec = RowSpec(simplified(program), buffers, vector_size, width % 4 != 0, pairs_all)
-    if task.skeleton.in_pieces:
+    spec = RowSpec(
+        simplified(program),
+        buffers,
+        task.arithmetic,
+        vector_size,
+        width * words % 4 != 0,
+        pairs_all,
+    )
+    if task.skeleton.pieces:
         return dataclasses.replace(spec, in_pieces=True, lanes=32, segments=1)
 
-    threads = math.ceil(columns_with_phase(width) / ELEMENTS)
+    threads = math.ceil(columns_with_phase(width * words) / _ELEMENTS)
     if threads > _ONE_BLOCK_THREADS or not spec.fits(32 * math.ceil(threads / 32)):
         return spec
     lanes = _choose_lanes(spec, threads)
@@ -226,7 +246,7 @@ def spec_of(task: Task, operands: Mapping[str, Shaped], results: Mapping[str, Sh
         flat=not spec.ragged and math.prod(shape[rows.stop : -1]) == 1,
         lanes=lanes,
         segments=segments,
-        is_full=lanes * segments * ELEMENTS == width,
+        is_full=lanes * segments * spec.elements == width,
     )
     has_bands = spec.flat and math.prod(shape[rows.start : rows.stop]) % BLOCK == 0
     return _with_a_tile(spec) if has_bands and (not pairing or pairing.interleaved) else spec
@@ -236,7 +256,7 @@ def _with_a_tile(spec: RowSpec) -> RowSpec:
     """Returns the spec with the best tile that fits, if it needs one and any does."""
     sizes = [buffer.dtype.itemsize for buffer in spec.buffers if buffer.turned]
     threads = spec.lanes * spec.segments
-    for tile in tiles(threads, min(sizes), ELEMENTS * max(sizes)) if sizes else ():
+    for tile in tiles(threads, min(sizes), spec.elements * max(sizes)) if sizes else ():
         if (tiled := dataclasses.replace(spec, tile=tile)).fits(threads, tile.rows_per_layer):
             return tiled
     return spec

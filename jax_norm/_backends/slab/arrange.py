@@ -15,7 +15,7 @@ from jax_norm._backends.in_jax import sum_all_to
 from jax_norm._backends.packing import Pooled
 from jax_norm._backends.slab.spec import spec_of
 from jax_norm._backends.task import ArrayType, Task
-from jax_norm._region.arrays import FLOAT32, Arrays, Names
+from jax_norm._region.arrays import Arrays, Names
 from jax_norm._region.windows import POOLED, WINNERS, Windows
 
 MAX_INDEX = 2**30  # The kernel divides in 31 bits to find a broadcast operand's element.
@@ -33,10 +33,10 @@ def arrange(task: Task, operands: Arrays, results: Names, launch: Launch) -> Arr
     def as_written(name: str, wanted: ArrayType) -> ArrayType:
         if isinstance(wanted.packing, Pooled) and (windows := wanted.packing.windows).sums_all:
             pieces = Windows.in_a_row(windows.positions, min(windows.taps, _TAPS_OF_A_MEAN))
-            return wanted._replace(dtype=FLOAT32, packing=Pooled(pieces))
+            return wanted._replace(dtype=task.arithmetic, packing=Pooled(pieces))
         shape = channels if task.is_per_row(name, x.shape) else x.shape
         is_final = wanted.packing or wanted.shape(x.shape) == shape
-        return wanted if is_final else ArrayType.of(FLOAT32, shape, x.shape)
+        return wanted if is_final else ArrayType.of(task.arithmetic, shape, x.shape)
 
     written = {name: as_written(name, wanted) for name, wanted in types.items()}
     shapes = {n: jax.ShapeDtypeStruct(t.shape(x.shape), t.dtype) for n, t in written.items()}

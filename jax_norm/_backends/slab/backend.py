@@ -41,17 +41,18 @@ class GeneratedSlabs(Backend):
     def directions(self, request: Request) -> Directions:
         """Keeps the statistics, the region's inputs or the norm's, and perhaps some bits."""
         computation, is_pooled = request.computation, request.pool != Pool()
+        wide = computation.arithmetic
         per_channel = frozenset(
             name
             for name, t in request.types.items()
             if not all(t.varies) and not _streams(request, t)
         )
-        dtype = next((dtype for _, dtype in computation.inputs_of_norms), FLOAT32)
+        dtype = next((dtype for _, dtype in computation.inputs_of_norms), wide)
         program = by_channel(computation.program, per_channel, is_pooled, dtype)
 
         inputs = (program.nodes[number].args[0] for number in program.nodes_with_op("mean"))
         candidates = {
-            n: np.dtype(str(node.param)) if node.op == "narrow" else FLOAT32
+            n: np.dtype(str(node.param)) if node.op == "narrow" else wide
             for n in inputs
             if (node := program.nodes[n]).args
         }
@@ -61,8 +62,8 @@ class GeneratedSlabs(Backend):
         )
         variances = program.nodes_with_op("pooled_variance" if is_pooled else "variance")
         variance = next((name for name, number in saved if number in variances), None)
-        backward = linear.factor_sums(backward, variance, is_pooled)
-        dtypes = {name: candidates.get(number, FLOAT32) for name, number in saved}
+        backward = linear.factor_sums(backward, variance, is_pooled, wide)
+        dtypes = {name: candidates.get(number, wide) for name, number in saved}
         types = result_types(request, forward, dtypes | dict(computation.dtypes))
 
         types.pop(POOLED, None)
@@ -123,7 +124,7 @@ class GeneratedSlabs(Backend):
             task.buffer_names(results),
             {},
             lambda: {name: np.int32(size) for name, size in sizes.items()} | compiled(),
-            extension.require().slab_region_workspace_bytes(pairs, channels),
+            extension.require().slab_region_workspace_bytes(pairs, channels * task.real_words),
         )
 
 
@@ -135,7 +136,7 @@ def _streams(request: Request, array: ArrayType) -> bool:
 def _bits(request: Request, types: Mapping[str, ArrayType]) -> VectorBits | None:
     """Returns the packing for bits, if both directions have the same whole vectors.
 
-    With a float32 array, a vector has 4 elements instead of 8.
+    With a float32 array, a vector has 4 elements instead of 8. In float64 it has 2.
     """
     streamed = {name: t for name, t in types.items() if _streams(request, t)}
     # A smaller operand's gradient is written for each element, in float32.
@@ -143,5 +144,6 @@ def _bits(request: Request, types: Mapping[str, ArrayType]) -> VectorBits | None
         t.dtype == FLOAT32 or (name in request.wanted and not all(t.varies))
         for name, t in streamed.items()
     )
-    size, shape = 4 if has_floats else 8, request.shape
+    wide, shape = request.computation.arithmetic, request.shape
+    size = 16 // wide.itemsize if has_floats or wide != FLOAT32 else 8
     return VectorBits(size) if streamed and shape[vector_axis(shape)] % size == 0 else None

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 
 from jax_norm._backends.codegen.buffers import Role
 from jax_norm._backends.slab.spec import SlabSpec
-from jax_norm._region.arrays import FLOAT32
 from jax_norm._region.instructions import instructions_for
 from jax_norm._region.program import Span, needed_for
 
@@ -69,7 +68,7 @@ def _is_a_whole_vector(spec: SlabSpec, buffer: int, number: int) -> bool:
 
 def _holds_exactly(spec: SlabSpec, buffer: int, number: int) -> bool:
     dtype, node = spec.buffers[buffer].dtype, spec.program.nodes[number]
-    return dtype == FLOAT32 or (node.op, node.param) == ("narrow", dtype.name)
+    return dtype == spec.arithmetic or (node.op, node.param) == ("narrow", dtype.name)
 
 
 def _suits_a_spare(spec: SlabSpec, buffer: int, number: int) -> bool:
@@ -79,7 +78,7 @@ def _suits_a_spare(spec: SlabSpec, buffer: int, number: int) -> bool:
     results in bfloat16.
     """
     name, nodes = spec.buffers[buffer].name, spec.program.nodes
-    if name not in spec.gradients or not spec.fits(SPARE_BYTES):
+    if name not in spec.gradients or spec.vector_size != 8 or not spec.fits(SPARE_BYTES):
         return False
     on_the_way = spec.program.following([spec.program.operands[name]]) & needed_for(nodes, [number])
     is_narrow = all(spec.buffers[output].dtype == jnp.bfloat16 for output in spec.outputs)

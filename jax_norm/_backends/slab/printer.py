@@ -21,10 +21,13 @@ _SYMBOL = "_ZN8jax_norm4slab6kernelINS_6region2OpEEEvNT_4ArgsENS0_4PlanEPv"
 
 _TABLE_ROWS = 3  # As in src/device/slab/plan.h.
 
+_OF_SIZE = {2: "bfloat16", 4: "float", 8: "double"}
+
 # How a channel's owner gets each reduction's total. {} is its place among the program's reductions.
 _REDUCTIONS = {"row_sum": "sum({})", "mean": "mean()", "variance": "variance()", "count": "count()"}
 
-_TEMPLATE = """#include "device/region/slab_op.cuh"
+_TEMPLATE = """#define JAX_NORM_REAL {real}
+#include "device/region/slab_op.cuh"
 
 namespace jax_norm::region {{
 {maps}
@@ -90,7 +93,7 @@ __device__ __forceinline__ void pool(const slab::Walk& walk) const {{
 
 @functools.lru_cache(maxsize=1024)
 def source_of(spec: SlabSpec) -> Source:
-    op, element = _Op(spec), "float" if spec.widest_input_bytes == 4 else "bfloat16"
+    op, element = _Op(spec), _OF_SIZE[spec.widest_input_bytes]
     first, second = map(spec.per_channel, spec.passes)
     begin = [*op.derive(waiting=False), *op.share(0, first), *gap_clearing(spec.buffers)]
     derive = [*op.derive(waiting=True)]
@@ -114,6 +117,7 @@ def source_of(spec: SlabSpec) -> Source:
     base = len(spec.buffers), reducer, max(spec.pairs, 1), literal(spec.counts_values)
     code = _TEMPLATE.format(
         variant=", ".join(map(literal, variant)),
+        real=type_of(spec.arithmetic),
         base=", ".join(map(str, base)),
         values_kept=len(first),
         pools=literal(spec.pools),
@@ -131,6 +135,7 @@ def source_of(spec: SlabSpec) -> Source:
     )
     needs = {name: getattr(spec, name) for name in names} | pooling.needs(spec)
     spare_bytes = SPARE_BYTES if op.carried and op.carried.needs_spare else 0
+    needs["is_double"] = spec.real_words == 2
     needs["kept_bytes"] = spec.slots(late=False)[1] + spare_bytes
     needs["late_bytes"] = spec.slots(late=True)[1]
     return Source(code, _KERNEL, _SYMBOL, spec.buffers, needs)
@@ -169,9 +174,9 @@ class _Op:
     def share(self, table: int, numbers: list[int]) -> Iterator[str]:
         for start in range(0, len(numbers), _TABLE_ROWS):
             rows, name = numbers[start : start + _TABLE_ROWS], f"table{table}_{start}"
-            self.members.append(f"float {name}[{len(rows)}][kChannels];")
+            self.members.append(f"Real {name}[{len(rows)}][kChannels];")
             self.shared |= {n: f"{name}[{row}][channel_of(i)]" for row, n in enumerate(rows)}
-            values = ", ".join(f"static_cast<float>(v{number})" for number in rows)
+            values = ", ".join(f"static_cast<Real>(v{number})" for number in rows)
             yield from ["__syncthreads();"] * bool(start)
             yield f"channels.template broadcast<{table}>({{{values}}}, {name});"
 
@@ -182,14 +187,15 @@ class _Op:
                 index = self.spec.reductions.index(number)
                 yield f"v{number} = {_REDUCTIONS[node.op].format(index)};"
             elif node.op != "operand":
-                yield f"v{number} = {expression(node, [f'v{arg}' for arg in node.args])};"
+                args = [f"v{arg}" for arg in node.args]
+                yield f"v{number} = {expression(node, args, self.spec.arithmetic)};"
 
     def _pool(self, pools: list[int]) -> Iterator[str]:
         """Prints the pools. A kernel pools only a group's channels, and only with equal counts."""
 
         def fold(reducer: str, args: list[int], results: str) -> str:
             pair = f"channels.template fold<{reducer}>({{v{args[0]}, v{args[-1]}}})"
-            return f"{{ __syncthreads(); const float2 pooled = {pair}; {results} }}"
+            return f"{{ __syncthreads(); const Real2 pooled = {pair}; {results} }}"
 
         sums = [number for number in pools if self.nodes[number].op == "pooled_sum"]
         for pair in (sums[start : start + 2] for start in range(0, len(sums), 2)):
@@ -199,7 +205,7 @@ class _Op:
             mean, variance, *count = self.nodes[pools[0]].args[:3]
             values = {"pooled_mean": "pooled.x", "pooled_variance": "pooled.y * inverse_pool()"}
             if count:
-                values["pooled_count"] = f"rintf(v{count[0]} / inverse_pool())"
+                values["pooled_count"] = f"rint(v{count[0]} / inverse_pool())"
             results = " ".join(f"v{number} = {values[self.nodes[number].op]};" for number in pools)
             yield fold("Moments", [mean, variance], results)
 
@@ -273,7 +279,7 @@ class _Op:
                 line, value = reads[number]
                 before.append(line)
             else:
-                value = expression(node, [*map(self._name, node.args)])
+                value = expression(node, [*map(self._name, node.args)], self.spec.arithmetic)
             inside.append(f"const {self._kind(number)} v{number} = {value};")
         for number, result in self.spec.outputs.items() if writes else ():
             buffer, out = self.spec.buffers[number], f"out{number}"
@@ -332,7 +338,7 @@ class _Op:
         return f"position<{type_of(buffer.dtype)}, {self.spec.elements(number)}, {buffer.runs}>"
 
     def _kind(self, number: int) -> str:
-        return "bool" if self.nodes[number].is_bool else "float"
+        return "bool" if self.nodes[number].is_bool else "Real"
 
     def _name(self, number: int) -> str:
         name = self.shared.get(number, f"v{number}")

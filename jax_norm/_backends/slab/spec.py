@@ -191,7 +191,10 @@ def spec_of(
     )
     buffers = with_parts(buffers, dict(task.moves))
     gradients = frozenset(n for n, t in task.types if n in operands and not t.packing)
-    spec, copies = SlabSpec(program, buffers, 8, shape[-1] > 1, False, gradients), 1
+    spec, copies = (
+        SlabSpec(program, buffers, task.arithmetic, 8, shape[-1] > 1, False, gradients),
+        1,
+    )
     if pooled:
         spec = dataclasses.replace(spec, windows=next(iter(pooled.values())), channels=shape[-2])
     if (bits := {**operands, **results}.get(BITS)) is not None:
@@ -209,11 +212,11 @@ def _choose_vectors(spec: SlabSpec, shape: Shape, outer_axes: int) -> tuple[int,
     # The second pass's own values take the registers of the partials.
     values = len(first) + max(2 * spec.pairs + spec.counts_values, len({*second} - {*first}))
     is_crowded = not spec.planar and 8 * values > _CHANNEL_REGISTERS
-    has_floats = any(buffer.dtype == np.float32 for buffer in wide)
+    is_wide = is_crowded or spec.real_words > 1 or any(b.dtype == np.float32 for b in wide)
 
     native, outer = extension.require().slab, -2 - outer_axes
     sizes = math.prod(shape[:outer]), math.prod(shape[outer:-2]), *shape[-2:]
     chosen = native.choose_vectorization(
-        native.Shape(*sizes), 4 if has_floats or is_crowded else 2, True
+        native.Shape(*sizes), spec.arithmetic.itemsize if is_wide else 2, True
     )
     return chosen.vector_size, chosen.copies

@@ -8,17 +8,26 @@ Everything is immutable and names no variable of a jaxpr, so equal layers share 
 """
 
 import collections
+import contextlib
+import contextvars
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import SupportsFloat, TypeAlias
+from typing import Any, SupportsFloat, TypeAlias, TypeVar, cast
 
+import numpy as np
+
+from jax_norm._region.arrays import FLOAT32, FLOAT64
 from jax_norm._rewrite.recognise import indexing
 from jax_norm._rewrite.recognise.indexing import Indexing, Move, NotProved
 
-# Two numbers are equal if they differ by a float32's rounding, as 1 / 768 does from its literal.
-_TOLERANCE = 2**-23
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Two numbers are equal if they differ by a rounding in the norm's arithmetic, as 1 / 768 does from
+# its literal. In float64, that allows for the algebra's own roundings too.
+_TOLERANCES = {FLOAT32: 2**-23, FLOAT64: 2**-49}
+_tolerance = contextvars.ContextVar("tolerance", default=_TOLERANCES[FLOAT32])
 
 # No norm needs more than these, and they bound the cost of every step. A polynomial's *length* is
 # its number of terms and atoms, with the arguments of each function written out at every use.
@@ -26,6 +35,20 @@ _MAX_TERMS, _MAX_POWER, _MAX_LENGTH = 24, 8, 256
 _TOO_LONG = "its formula is too long to follow"
 
 _cached = functools.lru_cache(maxsize=4096)
+
+
+@contextlib.contextmanager
+def precision_of(arithmetic: np.dtype) -> Iterator[None]:
+    token = _tolerance.set(_TOLERANCES[arithmetic])
+    try:
+        yield
+    finally:
+        _tolerance.reset(token)
+
+
+def cached_by_precision(function: _Function) -> _Function:
+    cached = _cached(lambda _, *args: function(*args))
+    return cast(_Function, functools.wraps(function)(lambda *args: cached(_tolerance.get(), *args)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,12 +146,12 @@ def has(p: Polynomial, *kinds: type) -> bool:
     return any(isinstance(atom, kinds) for atom in atoms(p))
 
 
-@_cached
+@cached_by_precision
 def add(*ps: Polynomial) -> Polynomial:
     return _collect(pair for p in ps for pair in p)
 
 
-@_cached
+@cached_by_precision
 def multiply(p: Polynomial, q: Polynomial) -> Polynomial:
     if ZERO in (p, q) and atoms(p | q):  # 0 times NaN is not 0.
         raise NotProved
@@ -149,7 +172,7 @@ def are_equal(p: Polynomial, q: Polynomial) -> bool:
 
 
 def is_close(a: float, b: float) -> bool:
-    return abs(a - b) <= _TOLERANCE * (abs(a) + abs(b))
+    return abs(a - b) <= _tolerance.get() * (abs(a) + abs(b))
 
 
 def power(p: Polynomial, exponent: int) -> Polynomial:
@@ -171,7 +194,7 @@ def substitute(p: Polynomial, replace: Callable[[Atom], Polynomial]) -> Polynomi
     return add(*products)
 
 
-@_cached
+@cached_by_precision
 def moved(p: Polynomial, move: Move) -> Polynomial:
     def replace(atom: Atom) -> Polynomial:
         if isinstance(atom, Function | Symbol):
@@ -181,7 +204,7 @@ def moved(p: Polynomial, move: Move) -> Polynomial:
     return substitute(p, replace) if atoms(p) else p
 
 
-@_cached
+@cached_by_precision
 def averaged(p: Polynomial, move: Move, devices: Over) -> Polynomial:
     """Returns the mean over the axes that `move` drops, and over those devices."""
     dropped = [axis for axis, new in enumerate(move.axes) if new is None]
@@ -243,7 +266,7 @@ def _collect(terms: Iterable[tuple[Monomial, float]]) -> Polynomial:
         if not all(map(math.isfinite, coefficients)):
             raise NotProved
         total = math.fsum(coefficients)
-        if abs(total) > _TOLERANCE * sum(map(abs, coefficients)):
+        if abs(total) > _tolerance.get() * sum(map(abs, coefficients)):
             result.append((monomial, total))
         elif has(term(monomial), Operand):  # A NaN in it would not cancel.
             raise NotProved

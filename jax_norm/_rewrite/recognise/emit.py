@@ -17,6 +17,7 @@ from jax_norm._norms.call import call_norm
 from jax_norm._norms.group import group_norm, instance_norm
 from jax_norm._norms.row import layer_norm, rms_norm
 from jax_norm._region import evaluate, from_jaxpr
+from jax_norm._region.arrays import FLOAT64, arithmetic_for
 from jax_norm._region.formula import SCALAR, Formula
 from jax_norm._region.geometry import Rows
 from jax_norm._region.program import Node, Program, numbered
@@ -39,13 +40,13 @@ class Replacement:
 
 def run(replacement: Replacement, x: jax.Array, operands: dict[int, jax.Array]) -> list[jax.Array]:
     form, plan = replacement.form, replacement.plan
-    (shape, dtype), *others = replacement.results
+    ((shape, dtype), *others), wide = replacement.results, arithmetic_for(x.dtype)
 
     def parameter(p: Polynomial, axes: Sequence[int]) -> jax.Array:
         def leaf(atom: Any) -> jax.Array:
             return _view(operands[atom.number], atom.indexing, plan.shape, axes)
 
-        return _evaluate(p, leaf)
+        return _evaluate(p, leaf, wide)
 
     has_scale = not algebra.are_equal(form.scale, algebra.constant(1))
     given = {"scale": form.scale if has_scale else algebra.ZERO, "bias": form.bias}
@@ -58,7 +59,7 @@ def run(replacement: Replacement, x: jax.Array, operands: dict[int, jax.Array]) 
     if plan.has_parameters:
         y, *moments = norm(parameters, dtype, operands)
     else:
-        y, *moments = norm({}, jnp.float32, operands)
+        y, *moments = norm({}, wide, operands)
         y = y * parameters["scale"] if "scale" in parameters else y
         y = (y + parameters["bias"] if "bias" in parameters else y).astype(dtype)
 
@@ -69,7 +70,9 @@ def run(replacement: Replacement, x: jax.Array, operands: dict[int, jax.Array]) 
         def leaf(atom: Any) -> jax.Array:
             return _view(arrays[atom], view, shape, range(len(shape)))
 
-        return jnp.broadcast_to(_evaluate(proof.with_symbols(p, True), leaf), shape).astype(dtype)
+        return jnp.broadcast_to(_evaluate(proof.with_symbols(p, True), leaf, wide), shape).astype(
+            dtype
+        )
 
     pairs = zip(replacement.statistics, others, strict=True)
     return [y.reshape(shape), *(statistic(p, *types) for p, types in pairs)]
@@ -106,7 +109,12 @@ def _row(
     else:
         factor, scalars = _factor(form.factor, operands)
         arrays = {"x": x, **parameters, **numbered(scalars, SCALAR)}
-        formula = Formula(np.dtype(dtype), centered=form.centered, factor=factor)
+        formula = Formula(
+            np.dtype(dtype),
+            centered=form.centered,
+            factor=factor,
+            arithmetic=arithmetic_for(x.dtype),
+        )
         y = call_norm(norm.__name__, formula, Rows(last), arrays, ("y",), None)["y"]
     return [jnp.moveaxis(y, -1, axes[0]) if is_moved else y]
 
@@ -117,7 +125,7 @@ def _factor(factor: Polynomial, operands: dict[int, jax.Array]) -> tuple[Program
     atoms = [VARIANCE, *(Operand((), number) for number in numbers)]
 
     def function(*values: jax.Array) -> jax.Array:
-        return _evaluate(factor, dict(zip(atoms, values, strict=True)).__getitem__)
+        return _evaluate(factor, dict(zip(atoms, values, strict=True)).__getitem__, FLOAT64)
 
     return from_jaxpr.trace(function, [False] * len(atoms)), [
         operands[n].reshape(()) for n in numbers
@@ -135,7 +143,9 @@ def _batch(
     def norm(x: jax.Array, parameters: Any) -> list[jax.Array]:
         features = [plan.shape[axis] for axis in plan.axes]
         arrays: dict[str, Any] = {
-            name: jnp.broadcast_to(p if p.dtype == x.dtype else p.astype(jnp.float32), features)
+            name: jnp.broadcast_to(
+                p if p.dtype == x.dtype else p.astype(arithmetic_for(x.dtype)), features
+            )
             for name, p in parameters.items()
         }
         y, moments = batch_norm(
@@ -187,17 +197,17 @@ def _mapped(norm: Callable[..., Any], count: int, x: jax.Array, parameters: Any)
     return jax.vmap(functools.partial(_mapped, norm, count - 1), (0, axes))(x, squeezed)
 
 
-def _evaluate(p: Polynomial, leaf: Callable[[Any], jax.Array]) -> jax.Array:
-    """Computes p, in float32 unless it is one array. The order is fixed, for JAX's cache."""
+def _evaluate(p: Polynomial, leaf: Callable[[Any], jax.Array], arithmetic: np.dtype) -> jax.Array:
+    """Computes p, in that dtype unless it is one array. The order is fixed, for JAX's cache."""
 
     def value(atom: Atom) -> jax.Array:
         if not isinstance(atom, Function):
             return leaf(atom)
-        args = (wide(_evaluate(arg, leaf)) for arg in atom.args)
+        args = (wide(_evaluate(arg, leaf, arithmetic)) for arg in atom.args)
         return evaluate.apply(Node(atom.op, param=atom.param), *args)
 
     def wide(array: jax.Array) -> jax.Array:
-        return array if array.dtype == bool else array.astype(jnp.float32)
+        return array if array.dtype == bool else array.astype(arithmetic)
 
     def combine(op: Callable[..., jax.Array], arrays: list[jax.Array]) -> jax.Array:
         return arrays[0] if len(arrays) == 1 else functools.reduce(op, map(wide, arrays))
@@ -205,10 +215,12 @@ def _evaluate(p: Polynomial, leaf: Callable[[Any], jax.Array]) -> jax.Array:
     def product(monomial: algebra.Monomial, coefficient: float) -> jax.Array:
         factors = [array for atom, n in _in_order(monomial) for array in [value(atom)] * n]
         if not factors or not algebra.is_close(coefficient, 1):
-            factors.append(jnp.float32(coefficient))
+            factors.append(jnp.asarray(coefficient, arithmetic))
         return combine(operator.mul, factors)
 
-    return combine(operator.add, [product(*pair) for pair in _in_order(p)] or [jnp.float32(0)])
+    return combine(
+        operator.add, [product(*pair) for pair in _in_order(p)] or [jnp.zeros((), arithmetic)]
+    )
 
 
 def _in_order(items: Iterable[Any]) -> list[Any]:

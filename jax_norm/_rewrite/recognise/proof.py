@@ -7,7 +7,6 @@ Scale and bias must have no x in them, and each element must meet the moments th
 """
 
 import dataclasses
-import functools
 import math
 
 import numpy as np
@@ -56,7 +55,7 @@ class Form:
     bias: Polynomial
 
 
-@functools.lru_cache(maxsize=1024)
+@algebra.cached_by_precision
 def prove(y: Polynomial, size: int) -> Form:
     """Returns y as a norm, or raises `NotProved`. y must have `size` elements, as x does."""
     x, over, normalized, centered = _statistics(y, size)

@@ -10,6 +10,7 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from jax_norm._primitive import marker
+from jax_norm._region.arrays import arithmetic_for
 from jax_norm._region.from_jaxpr import have_one_context, inside_shard_map_of, name_of
 from jax_norm._rewrite import layout
 from jax_norm._rewrite.annotations import AnnotatedGraph
@@ -73,6 +74,10 @@ class _Search:
         self.mapped, self.has_second_moment = mapped, False
 
     def run(self, start: JaxprEqn) -> NearMiss | None:
+        with algebra.precision_of(arithmetic_for(dtype(self.x))):
+            return self._run(start)
+
+    def _run(self, start: JaxprEqn) -> NearMiss | None:
         miss = None
         for eqn, y in self._meetings(start):
             try:

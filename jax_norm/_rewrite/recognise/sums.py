@@ -5,9 +5,17 @@ from typing import Any
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jax_norm._region.from_jaxpr import FLOATS, is_offloaded, name_of
+from jax_norm._region.arrays import arithmetic_for
+from jax_norm._region.from_jaxpr import COMPUTED, FLOATS, is_offloaded, name_of
 from jax_norm._rewrite.graph import Graph
-from jax_norm._rewrite.recognise.symbolic import VIEWS, are_equal, has_numbers, has_rule, is_sum
+from jax_norm._rewrite.recognise.symbolic import (
+    VIEWS,
+    are_equal,
+    has_numbers,
+    has_rule,
+    is_rounding,
+    is_sum,
+)
 from jax_norm._rewrite.steps import dtype, shape, size
 
 # So many steps with a scalar may lie between an array, or its square, and the sum.
@@ -57,8 +65,8 @@ def _unviewed(graph: Graph, var: Any, through_rounding: bool = False) -> Any:
     """Returns the array before any reshapes, transposes and casts that lose nothing."""
     while (eqn := graph.producer(var)) is not None and name_of(eqn) in VIEWS:
         source = eqn.invars[0]
-        is_exact = dtype(var) in (dtype(source), np.dtype(np.float32))
-        if size(source) != size(var) or dtype(source) not in FLOATS:
+        is_exact = not is_rounding(eqn)
+        if size(source) != size(var) or dtype(source) not in COMPUTED[arithmetic_for(dtype(var))]:
             break
         if not (is_exact or through_rounding):
             break

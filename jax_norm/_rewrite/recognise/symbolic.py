@@ -15,9 +15,9 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Literal
 
-from jax_norm._region.arrays import is_symbolic
+from jax_norm._region.arrays import arithmetic_for, is_symbolic
 from jax_norm._region.elementwise import TABLE, Edge
-from jax_norm._region.from_jaxpr import FLOATS, has_default_accuracy, name_of
+from jax_norm._region.from_jaxpr import COMPUTED, FLOATS, has_default_accuracy, name_of
 from jax_norm._rewrite import annotations
 from jax_norm._rewrite.graph import Graph
 from jax_norm._rewrite.recognise import algebra, indexing
@@ -128,8 +128,10 @@ class Values:
         is_large = size(var) >= size(self.x)
         if annotations.is_annotation(eqn) and is_large:  # `annotations` takes those that can move.
             raise NotProved
-        # Float64 would lose precision, and rounding to FP8 or to an integer is no mere rounding.
-        floats = [v for v in (*eqn.invars, var) if dtype(v) in FLOATS]
+        # The norm computes in x's arithmetic, and a cast to FP8 or an integer is no mere rounding.
+        floats = [
+            v for v in (*eqn.invars, var) if dtype(v) in COMPUTED[arithmetic_for(dtype(self.x))]
+        ]
         is_exponent = name_of(eqn) == "pow"
         others = [v for v in (*eqn.invars[: 1 if is_exponent else None], var) if v not in floats]
         if any(dtype(v) != np.bool_ for v in others) or (
@@ -186,7 +188,8 @@ def is_rounding(eqn: JaxprEqn) -> bool:
     """Returns whether it is a cast that loses bits."""
     if name_of(eqn) != "convert_element_type":
         return False
-    return dtype(eqn.outvars[0]) not in (dtype(eqn.invars[0]), np.float32)
+    source = dtype(eqn.invars[0])
+    return dtype(eqn.outvars[0]) not in (source, arithmetic_for(source), np.float64)
 
 
 def is_sum(eqn: JaxprEqn) -> bool:
@@ -331,10 +334,10 @@ def _elementwise(eqn: JaxprEqn, var: Any, args: list[Polynomial]) -> Polynomial:
 def _needs_rounding(eqn: JaxprEqn, args: list[Polynomial]) -> bool:
     """Returns whether it compares or truncates statistics whose rounding could change its result.
 
-    Kernels have float32 statistics. Whether one is negative, or 0 in bfloat16, stays the same.
+    Kernels do not round statistics. Whether one is negative, or 0 in bfloat16, stays the same.
     """
     row, compared = TABLE[name_of(eqn)], dtype(eqn.invars[0])
-    if compared == np.float32 or not (row.edge == Edge.JUMP and row.is_exact):
+    if compared == arithmetic_for(compared) or not (row.edge == Edge.JUMP and row.is_exact):
         return False
     if not any(algebra.has(arg, Moment) for arg in args) or algebra.has(args[0], Element):
         return False

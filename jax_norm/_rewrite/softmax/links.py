@@ -13,8 +13,8 @@ from jax.extend.core import JaxprEqn
 
 from jax_norm._primitive import marker
 from jax_norm._region import from_jaxpr
-from jax_norm._region.arrays import Shape
-from jax_norm._region.from_jaxpr import DTYPES, FLOATS, name_of
+from jax_norm._region.arrays import Shape, arithmetic_for
+from jax_norm._region.from_jaxpr import COMPUTED, DTYPES, FLOATS, name_of
 from jax_norm._region.geometry import Rows, merged_shape
 from jax_norm._region.softmax import MAX_COLUMNS
 from jax_norm._rewrite import steps
@@ -49,6 +49,8 @@ class Links:
 
     def __init__(self, graph: Graph, seed: JaxprEqn, rows: Shape) -> None:
         self.graph, self.seed, self.rows, self.x = graph, seed, rows, seed.invars[0]
+        region = marker.region_of(seed)
+        self.arithmetic = region.computation.arithmetic if region else arithmetic_for(dtype(self.x))
         self._known: dict[JaxprEqn, Link | None] = {}
 
     def of(self, eqn: JaxprEqn) -> Link | None:
@@ -90,7 +92,7 @@ class Links:
         (y,) = eqn.outvars
         return (
             not any(map(steps.is_unsized, arrays))
-            and dtype(y) in DTYPES
+            and dtype(y) in DTYPES[self.arithmetic]
             and steps.varies_alike(y, self.x)
         )
 
@@ -103,6 +105,7 @@ class Links:
         if region := marker.region_of(eqn):
             # One that has already grown, under an inner `accelerate`, has no result y.
             is_open = region.is_softmax and not region.reason and region.results[0].name == "y"
+            is_open &= region.computation.arithmetic == self.arithmetic
             return (
                 Link.MARKER
                 if is_open and self._has_these_rows(eqn) and self._can_read(eqn)
@@ -120,13 +123,13 @@ class Links:
                 return Link.LABELS if steps.regroup(view, shape(y), self.rows) else None
         step = steps.step_of(self.graph, eqn)
         if step and step.kind == StepKind.ELEMENTWISE:
-            return Link.ELEMENTWISE if self._can_read(eqn) else None
+            return Link.ELEMENTWISE if step.suits(self.arithmetic) and self._can_read(eqn) else None
         return Link.VIEW if step and step.kind == StepKind.RESHAPE else None
 
     def _reduction(self, eqn: JaxprEqn) -> Link | None:
         (var,), (y,), axes = eqn.invars, eqn.outvars, eqn.params["axes"]
         if not (
-            self.is_whole(var) and self._lies_like_x(var) and dtype(y) in FLOATS
+            self.is_whole(var) and self._lies_like_x(var) and dtype(y) in COMPUTED[self.arithmetic]
         ) or steps.is_weak(y):
             return None
         if self._has_these_rows(eqn):
@@ -153,7 +156,7 @@ class Links:
         target = self.rows if math.prod(output) == size(self.x) else (*self.rows[:-1], 1)
         for index in range(len(eqn.invars)):
             source, view = steps.source_of(self.graph, eqn, index)
-            is_readable = steps.is_constant(source) or dtype(source) in DTYPES
+            is_readable = steps.is_constant(source) or dtype(source) in DTYPES[self.arithmetic]
             if not (is_readable and steps.regroup(view, output, target)):
                 return False
         return True

@@ -1,7 +1,7 @@
 """Writes a chain as a region.
 
 What leads to the chain is rounded as it is written, because `exp` magnifies those roundings. From
-the maximum to the last sum, all stays in float32, as it does inside a norm.
+the maximum to the last sum, nothing is rounded, as it does inside a norm.
 """
 
 from typing import Any
@@ -11,7 +11,6 @@ from jax.extend.core import JaxprEqn
 
 from jax_norm._primitive import marker
 from jax_norm._region import rounding, softmax
-from jax_norm._region.arrays import FLOAT32
 from jax_norm._region.from_jaxpr import name_of
 from jax_norm._region.geometry import Rows
 from jax_norm._region.program import Builder, Program, Span, numbered
@@ -35,7 +34,7 @@ def translate(links: Links, chain: Chain) -> Fused | None:
 class _Translation:
     def __init__(self, links: Links, chain: Chain) -> None:
         self.links, self.graph, self.chain, self.builder = links, links.graph, chain, Builder()
-        self.operands = Operands(self.graph, self.builder, links.rows, is_row=True)
+        self.operands = Operands(self.graph, self.builder, links.rows, True, links.arithmetic)
         self.outvars = results_of(self.graph, dict.fromkeys(self.graph.in_order(chain.replaced)))
         self.values: dict[Any, int] = {}
         self.users_nodes: set[int] = set()
@@ -64,10 +63,13 @@ class _Translation:
             program,
             {name: written for (_, written), name in names.items()},
             {
-                n: np.dtype(str(nodes[n].param)) if nodes[n].op == "narrow" else FLOAT32
+                n: np.dtype(str(nodes[n].param))
+                if nodes[n].op == "narrow"
+                else self.links.arithmetic
                 for n in list(scores)[:2]
                 if nodes[n].span == Span.ELEMENT
             },
+            self.links.arithmetic,
         )
         if "x" not in computation.program.operands:
             return None

@@ -2,7 +2,7 @@
 // activation is taken once for several elements.
 #pragma once
 
-#include "device/parts/reciprocal.cuh"
+#include "device/parts/real.cuh"
 #include "device/parts/types.h"
 
 namespace jax_norm {
@@ -16,6 +16,7 @@ __device__ inline float coarse_exp(float z) {
 }
 
 __device__ inline float sigmoid(float z) { return reciprocal(1.0f + coarse_exp(-z)); }
+__device__ inline double sigmoid(double z) { return 1 / (1 + exp(-z)); }
 
 // This uses the special function unit once, where sigmoid() uses it twice, and that unit would
 // limit a kernel on bfloat16. Its error is far below bfloat16's rounding, but not below float16's.

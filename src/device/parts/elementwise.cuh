@@ -19,6 +19,9 @@ __device__ inline float minimum(float a, float b) {
   return y;
 }
 
+__device__ inline double maximum(double a, double b) { return a > b || a != a ? a : b; }
+__device__ inline double minimum(double a, double b) { return a < b || a != a ? a : b; }
+
 // These two are within two ulp, which is what XLA uses too. Exact ones would each need a branch.
 __device__ inline float divide(float a, float b) {
   float y;
@@ -31,6 +34,9 @@ __device__ inline float square_root(float x) {
   asm("sqrt.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
+
+__device__ inline double divide(double a, double b) { return a / b; }
+__device__ inline double square_root(double x) { return sqrt(x); }
 
 // The coarse functions are for bfloat16. Those below are within 1e-4 of their own value, which is a
 // fortieth of its rounding. Near 0, where the general formula cancels, they take a short series.
@@ -72,38 +78,41 @@ __device__ inline float coarse_erf(float x) {
 template <bool kMayBeSubnormal>
 class SharedDivisor {
  public:
-  __device__ explicit SharedDivisor(float divisor)
-      : scale_(kMayBeSubnormal && fabsf(divisor) < 0x1p-126f ? 0x1p24f : 1.0f),
-        inverse_(divide(1.0f, divisor * scale_)) {}
+  __device__ explicit SharedDivisor(Real divisor)
+      : scale_(kMayBeSubnormal && fabs(divisor) < kLeastNormal ? kScale : 1),
+        inverse_(divide(Real{1}, divisor * scale_)) {}
 
-  __device__ float quotient(float dividend) const { return dividend * scale_ * inverse_; }
+  __device__ Real quotient(Real dividend) const { return dividend * scale_ * inverse_; }
 
  private:
-  float scale_, inverse_;
+  static constexpr Real kLeastNormal = kIsDouble ? 0x1p-1022 : 0x1p-126;
+  static constexpr Real kScale = kIsDouble ? 0x1p53 : 0x1p24;
+
+  Real scale_, inverse_;
 };
 
 // Zeros and NaN are their own sign.
-__device__ inline float sign(float x) { return x > 0.0f ? 1.0f : x < 0.0f ? -1.0f : x; }
+__device__ inline Real sign(Real x) { return x > 0 ? 1 : x < 0 ? -1 : x; }
 
 template <int kExponent>
-__device__ float power(float x) {
+__device__ Real power(Real x) {
   if constexpr (kExponent < 0) {
-    return divide(1.0f, power<-kExponent>(x));
+    return divide(Real{1}, power<-kExponent>(x));
   } else if constexpr (kExponent <= 1) {
-    return kExponent == 0 ? 1.0f : x;
+    return kExponent == 0 ? 1 : x;
   } else {
-    const float root = power<kExponent / 2>(x);
+    const Real root = power<kExponent / 2>(x);
     return kExponent % 2 == 0 ? root * root : root * root * x;
   }
 }
 
 // The nearest value that a T can hold.
 template <class T>
-__device__ float rounded(float x) {
+__device__ Real rounded(Real x) {
   if constexpr (kIsSame<T, bfloat16>) {
     return __uint_as_float(T::narrow_pair(0.0f, x));
   } else {
-    return static_cast<float>(static_cast<T>(x));
+    return to_real(static_cast<T>(x));
   }
 }
 

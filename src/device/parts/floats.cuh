@@ -53,10 +53,18 @@ struct float16 {
   }
 };
 
-// Calls visit(T{}), where T is the element type of a dtype that is only known at run time.
+template <class T>
+__device__ Real to_real(T element) {
+  return static_cast<Conditional<sizeof(T) == 8, double, float>>(element);
+}
+
+// Calls visit(T{}), where T is the element type of a dtype that is only known at run time. A
+// kernel that computes in double gets such arrays only as doubles.
 template <bool kMayBeFloat = true, class Visit>
 __device__ __forceinline__ void with_type(DType dtype, Visit visit) {
-  if (dtype == DType::kBF16) {
+  if constexpr (kIsDouble) {
+    visit(0.0);
+  } else if (dtype == DType::kBF16) {
     visit(bfloat16{});
   } else if (!kMayBeFloat || dtype == DType::kF16) {
     visit(float16{});

@@ -35,9 +35,19 @@ struct Choose<false, IfTrue, IfFalse> {
 template <bool kCondition, class IfTrue, class IfFalse>
 using Conditional = typename Choose<kCondition, IfTrue, IfFalse>::Type;
 
-enum class DType { kF32, kBF16, kF16 };
+// The type that a kernel computes in. Only a generated kernel's source ever chooses another.
+#ifndef JAX_NORM_REAL
+#define JAX_NORM_REAL float
+#endif
+using Real = JAX_NORM_REAL;
+constexpr bool kIsDouble = kIsSame<Real, double>;
+constexpr int kRealWords = sizeof(Real) / 4;
 
-JAX_NORM_HOST_DEVICE constexpr int size_of(DType dtype) { return dtype == DType::kF32 ? 4 : 2; }
+enum class DType { kF32, kBF16, kF16, kF64 };
+
+JAX_NORM_HOST_DEVICE constexpr int size_of(DType dtype) {
+  return dtype == DType::kF32 ? 4 : dtype == DType::kF64 ? 8 : 2;
+}
 
 enum class Activation { kNone, kRelu, kSilu };
 

@@ -38,12 +38,14 @@ __device__ Vector<T, V> load(const T* from, bool is_aligned) {
   return vector;
 }
 
-// Converts raw bits to floats. A single 16-bit element is in the low half of its word.
-template <class T, int V, int kWords>
-__device__ void widen(const uint32_t (&words)[kWords], float (&values)[V]) {
+// Converts raw bits to values. A single 16-bit element is in the low half of its word.
+template <class T, class Value, int V, int kWords>
+__device__ void widen(const uint32_t (&words)[kWords], Value (&values)[V]) {
 #pragma unroll
   for (int i = 0; i < V; ++i) {
-    if constexpr (sizeof(T) == 4) {
+    if constexpr (sizeof(T) == 8) {
+      values[i] = __hiloint2double(words[2 * i + 1], words[2 * i]);
+    } else if constexpr (sizeof(T) == 4) {
       values[i] = __uint_as_float(words[i]);
     } else if constexpr (sizeof(T) == 1) {
       values[i] = T::widen(words[i / 4] >> i % 4 * 8);
@@ -54,16 +56,18 @@ __device__ void widen(const uint32_t (&words)[kWords], float (&values)[V]) {
   }
 }
 
-template <class T, int V>
-__device__ Vector<T, V> narrow(const float (&values)[V]) {
+template <class T, class Value, int V>
+__device__ Vector<T, V> narrow(const Value (&values)[V]) {
   Vector<T, V> vector;
 #pragma unroll
   for (int i = 0; i < sizeof(vector) / 4; ++i) {
     if constexpr (sizeof(T) == 2) {
       vector.words[i] = T::narrow_pair(values[2 * i], values[2 * i + 1]);
     } else if constexpr (sizeof(T) == 1) {
-      const float* four = values + 4 * i;
+      const Value* four = values + 4 * i;
       vector.words[i] = T::narrow_pair(four[2], four[3]) << 16 | T::narrow_pair(four[0], four[1]);
+    } else if constexpr (sizeof(T) == 8) {
+      vector.words[i] = i % 2 == 0 ? __double2loint(values[i / 2]) : __double2hiint(values[i / 2]);
     } else {
       vector.words[i] = __float_as_uint(values[i]);
     }
@@ -78,11 +82,11 @@ __device__ void round_to(float (&values)[V]) {
 
 // A streaming store tells L2 to evict the data first, which keeps what the kernel still needs.
 template <bool kStreaming = true, class T, int V>
-__device__ void store(T* to, const float (&values)[V]) {
+__device__ void store(T* to, const Real (&values)[V]) {
   if constexpr (V == 1) {
     *to = static_cast<T>(values[0]);
   } else if constexpr (sizeof(T) * V > 16) {
-    const auto* halves = reinterpret_cast<const float (*)[V / 2]>(values);
+    const auto* halves = reinterpret_cast<const Real(*)[V / 2]>(values);
     store<kStreaming>(to, halves[0]);
     store<kStreaming>(to + V / 2, halves[1]);
   } else {

@@ -45,6 +45,9 @@ class RowBase {
 
   __device__ static row::Plan view(const row::Plan& given) {
     row::Plan plan = kPlans == Plans::kFlat ? given.flat() : given;
+    plan.shape.width /= kRealWords;
+    plan.offset_step /= kRealWords;
+    plan.float_width /= kRealWords;
     if constexpr (kThreads.lanes != 0) {
       constexpr int kCount = kThreads.lanes * kThreads.segments;
       constexpr Divisor kByCount = Divisor::of(kCount);
@@ -116,37 +119,38 @@ class RowBase {
     clear_blocks<T, kSizes...>(args_.buffers[buffer]);
   }
 
-  // Arrays with one float for each row, or for several rows. A segment's first thread copies them
-  // for all, because copies of one address by a whole warp run one after another. So a
+  // Arrays with one Real for each row, or for several rows, or else one word of a seed. A segment's
+  // first thread copies them for all, because copies of one address by a whole warp run one after
+  // another. So a
   // __syncwarp() must come before a row's fetches, and before its reads.
 
-  template <bool kEveryRow, int kRuns>
+  template <class T, bool kEveryRow, int kRuns>
   __device__ void fetch_word(const Row& row, int buffer, int slot) const {
     if (lane() != 0) return;
     const RowIndex& rows = args_.buffers[buffer].rows;
     const int64_t index = kEveryRow ? row.index : rows.template of<kRuns>(row.index);
-    copy_async<4>(row.buffer + slot, data<float>(buffer) + index, row.exists ? 4 : 0);
+    copy_async<sizeof(T)>(row.buffer + slot, data<T>(buffer) + index, row.exists ? sizeof(T) : 0);
   }
 
-  __device__ float read_word(const Row& row, int slot) const {
+  template <class T>
+  __device__ T read_word(const Row& row, int slot) const {
     const SharedAddress address = row.buffer + slot - lane() * row::kUnitBytes;
-    return *static_cast<const float*>(__cvta_shared_to_generic(address));
+    return *static_cast<const T*>(__cvta_shared_to_generic(address));
   }
 
-  __device__ void write_word(const Row& row, int buffer, float value) const {
+  __device__ void write_word(const Row& row, int buffer, Real value) const {
     const row::Place& place = context_.place;
     if (!row.exists || place.thread != 0) return;
     if (kPlans == Plans::kPieces) {
-      data<float>(buffer)[row.index * context_.plan.parts + place.part] = value;
+      data<Real>(buffer)[row.index * context_.plan.parts + place.part] = value;
     } else if (place.part == 0) {
-      data<float>(buffer)[row.index] = value;
+      data<Real>(buffer)[row.index] = value;
     }
   }
 
-  // Which of the thread's elements dropout keeps. The two words hold the bits of the row's seed.
-  __device__ static row::Flags kept_by_dropout(const Row& row, int branch, float low, float high,
+  // Which of the thread's elements dropout keeps.
+  __device__ static row::Flags kept_by_dropout(const Row& row, int branch, uint2 seed,
                                                uint32_t threshold) {
-    const uint2 seed = {__float_as_uint(low), __float_as_uint(high)};
     return row::kept_in_fragment(row.fragment, branch, seed, threshold);
   }
 
@@ -175,29 +179,31 @@ class RowBase {
     const int64_t index = args_.buffers[buffer].rows.template of<kRuns>(row.index);
     const T* from = data<T>(buffer) + index * context_.plan.shape.width;
     if constexpr (K.ragged) {
-      each_element([&](int i) {
-        values[i] = fragment.has(i) ? static_cast<float>(from[fragment.column(i)]) : 0.0f;
-      });
+      each_element(
+          [&](int i) { values[i] = fragment.has(i) ? to_real(from[fragment.column(i)]) : 0.0f; });
       return;
     }
     // The two ways meet before the conversion, so that a mask's bytes never become floats.
-    constexpr int kAtOnce = sizeof(T) == 4 ? 4 : K.vector_size, kPerWord = 4 / sizeof(T);
+    constexpr int kAtOnce = sizeof(T) * K.vector_size > 16 ? 16 / sizeof(T) : K.vector_size;
+    constexpr int kPieceBytes = sizeof(T) < 4 ? sizeof(T) : 4, kPieces = sizeof(T) / kPieceBytes;
     using Bits = BitsOf<kAtOnce * sizeof(T)>;
-    using Element =
-        Conditional<kPerWord == 1, uint32_t, Conditional<kPerWord == 2, uint16_t, uint8_t>>;
-    alignas(16) uint32_t words[row::kElements / kPerWord] = {};
+    alignas(16) uint32_t words[row::kElements * sizeof(T) / 4] = {};
     if (are_aligned()) {
 #pragma unroll
       for (int i = 0; i < row::kElements; i += kAtOnce) {
         const int column = fragment.has(i) ? fragment.column(i) : 0;
-        reinterpret_cast<Bits&>(words[i / kPerWord]) =
+        reinterpret_cast<Bits&>(words[i * sizeof(T) / 4]) =
             __ldg(reinterpret_cast<const Bits*>(from + column));
       }
     } else {
       each_element([&](int i) {
-        const uint32_t bits =
-            fragment.has(i) ? reinterpret_cast<const Element*>(from)[fragment.column(i)] : 0;
-        words[i / kPerWord] |= bits << i % kPerWord * 8 * sizeof(T);
+        const auto* pieces =
+            reinterpret_cast<const BitsOf<kPieceBytes>*>(from + fragment.column(i));
+#pragma unroll
+        for (int piece = 0; piece < kPieces; ++piece) {
+          const uint32_t bits = fragment.has(i) ? pieces[piece] : 0;
+          words[i * sizeof(T) / 4 + piece] |= bits << i * sizeof(T) % 4 * 8;
+        }
       });
     }
     widen<T>(words, values);
@@ -231,7 +237,7 @@ class RowBase {
 
   // It is false, but only at run time. ptxas moves no work up across a branch on it. Otherwise it
   // would start on the next phase while it waits for a reduction, until it has to spill.
-  __device__ bool never() const { return inverse_width() < 0.0f; }
+  __device__ bool never() const { return context_.plan.inverse_width < 0.0f; }
 
   // Whether it gets past all of that many reductions.
   __device__ bool passes_all(int reductions) const {
@@ -240,29 +246,31 @@ class RowBase {
 
   // Merges the threads' partials.
   template <class Reducer>
-  __device__ __forceinline__ float2 reduce(const Row& row, int reduction, float2 own) const {
+  __device__ __forceinline__ Real2 reduce(const Row& row, int reduction, Real2 own) const {
     return totals<Reducer>(row, reduction,
                            [&] { return context_.reduce.template merge<Reducer>(own); });
   }
 
   // The mean and the variance of `values`, which must be 0 outside the row.
-  __device__ __forceinline__ float2 moments(const Row& row, int reduction,
-                                            const Values& values) const {
-    const float2 sums = totals<Moments>(
+  __device__ __forceinline__ Real2 moments(const Row& row, int reduction,
+                                           const Values& values) const {
+    const Real2 sums = totals<Moments>(
         row, reduction, [&] { return context_.reduce.moments(row.fragment, values); });
     return {sums.x, sums.y * inverse_width()};
   }
 
-  __device__ float inverse_width() const { return context_.plan.inverse_width; }
+  __device__ Real inverse_width() const {
+    return kIsDouble ? Real{1} / context_.plan.shape.width : context_.plan.inverse_width;
+  }
 
   // An element's column. A float holds it exactly in rows of up to 2^24 elements.
-  __device__ static float column(const Row& row, int element) {
+  __device__ static Real column(const Row& row, int element) {
     const int within = element % K.vector_size;
-    return static_cast<float>(row.fragment.column(element - within)) + within;
+    return static_cast<Real>(row.fragment.column(element - within)) + within;
   }
 
   // Whether that column may be one of the thread's. It is for a wide row's label, which few have.
-  __device__ static bool is_near(const Row& row, float label) {
+  __device__ static bool is_near(const Row& row, Real label) {
     return column(row, 0) <= label && label <= column(row, row::kElements - 1);
   }
 
@@ -297,11 +305,11 @@ class RowBase {
   }
 
   template <class Reducer, class Measure>
-  __device__ __forceinline__ float2 totals(const Row& row, int reduction, Measure measure) const {
+  __device__ __forceinline__ Real2 totals(const Row& row, int reduction, Measure measure) const {
     if (kPlans == Plans::kPieces) return measure();
     if (is_streamed() && reduction < args_.reduction) {
-      const auto* totals = reinterpret_cast<const float2*>(args_.totals);
-      return row.exists ? totals[reduction * args_.all_rows + row.index] : float2{};
+      const auto* totals = reinterpret_cast<const Real2*>(args_.totals);
+      return row.exists ? totals[reduction * args_.all_rows + row.index] : Real2{};
     }
     const row::Pass pass = {is_streamed() ? row::Mode::kReduce : row::Mode::kFused, args_.partials};
     return context_.reduce.template totals<Reducer>(pass, row, measure);

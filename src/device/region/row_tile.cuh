@@ -100,12 +100,7 @@ class RowTile {
 
   template <class T>
   __device__ void stage(int layer, int slot, const row::Values& values) const {
-    const SharedAddress to = own_row(staged(slot), kUnits<T> * row::kUnitStride, layer);
-    const Vector<T, row::kElements> vector = narrow<T>(values);
-#pragma unroll
-    for (int unit = 0; unit < kUnits<T>; ++unit) {
-      row::unit_at(to, unit) = reinterpret_cast<const float4*>(vector.words)[unit];
-    }
+    row::write_units<T>(own_row(staged(slot), kUnits<T> * row::kUnitStride, layer), values);
   }
 
   // Writes the staged rows as patches. Block barriers must come before and after.

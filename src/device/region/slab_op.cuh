@@ -26,11 +26,11 @@ class SlabBase : public Variant {
   using Args = SlabArgs<kBuffers>;
   using Reducer = Statistics;
   using Place = slab::VectorPlace<V, Variant::kRagged>;
-  using Values = float[V];
+  using Values = Real[V];
   using Totals = slab::Partial[kPairs];
 
-  float2 partials[kPairs][kChannels] = {};
-  float counts[kChannels] = {};
+  Real2 partials[kPairs][kChannels] = {};
+  Real counts[kChannels] = {};
 
   __device__ SlabBase(const Args& args, const slab::Plan& plan, const slab::Walk& walk)
       : args_(args),
@@ -185,7 +185,7 @@ class SlabBase : public Variant {
   template <class T, int N, int kRuns>
   __device__ void read_position(int buffer, int slot, SharedAddress tile, Place at,
                                 Values& values) const {
-    float own[N];
+    Real own[N];
     input<T, N>(buffer, slot).read(tile, position<kRuns>(buffer, at), own);
 #pragma unroll
     for (int i = 0; i < V; ++i) values[i] = own[i % N];
@@ -209,13 +209,13 @@ class SlabBase : public Variant {
   // Arrays with one value for each channel, which the channel's owner reads and writes.
 
   template <class T, bool kEveryChannel, int kRuns>
-  __device__ float read_word(int buffer, int64_t index) const {
+  __device__ Real read_word(int buffer, int64_t index) const {
     if (!kEveryChannel) index = args_.buffers[buffer].rows.template of<kRuns>(index);
-    return static_cast<float>(data<T>(buffer)[index]);
+    return to_real(data<T>(buffer)[index]);
   }
 
   template <class T, class Channels>
-  __device__ void write_word(int buffer, const Channels& channels, float value) const {
+  __device__ void write_word(int buffer, const Channels& channels, Real value) const {
     if (channels.is_owner() && is_first_block_) {
       data<T>(buffer)[channels.index()] = static_cast<T>(value);
     }
@@ -224,12 +224,12 @@ class SlabBase : public Variant {
   // Reductions over a channel's positions.
 
   // Sum number k is in pair k / 2.
-  __device__ void add_to_sum(int number, Place at, int i, float term) {
-    float2& pair = partials[number / 2][Variant::channel_of(i)];
+  __device__ void add_to_sum(int number, Place at, int i, Real term) {
+    Real2& pair = partials[number / 2][Variant::channel_of(i)];
     if (at.has(i)) (number % 2 == 0 ? pair.x : pair.y) += term;
   }
 
-  __device__ float sum(int number) const {
+  __device__ Real sum(int number) const {
     return number % 2 == 0 ? totals_[number / 2].value.x : totals_[number / 2].value.y;
   }
 
@@ -241,8 +241,8 @@ class SlabBase : public Variant {
       constexpr int kEach = V / kChannels;
 #pragma unroll
       for (int channel = 0; channel < kChannels; ++channel) {
-        float2& partial = partials[0][channel];
-        float origin = partial.x, own[kEach];
+        Real2& partial = partials[0][channel];
+        Real origin = partial.x, own[kEach];
 #pragma unroll
         for (int i = channel * kEach; i < (channel + 1) * kEach; ++i) {
           if (selected[i] && counts[channel] == 0.0f) origin = values[i];
@@ -255,11 +255,11 @@ class SlabBase : public Variant {
     }
   }
 
-  __device__ float mean() const { return totals_[0].value.x; }
-  __device__ float count() const { return totals_[0].count; }
+  __device__ Real mean() const { return totals_[0].value.x; }
+  __device__ Real count() const { return totals_[0].count; }
 
-  __device__ float variance() const {
-    return totals_[0].value.y * (kCounts ? reciprocal(fmaxf(count(), 1.0f)) : inverse_width());
+  __device__ Real variance() const {
+    return totals_[0].value.y * (kCounts ? reciprocal(larger(count(), 1.0f)) : inverse_width());
   }
 
   __device__ void keep(const Totals& totals) {
@@ -273,11 +273,16 @@ class SlabBase : public Variant {
     for (int pair = 0; pair < kPairs; ++pair) totals_[pair] = stored(index)[pair];
   }
 
-  __device__ float inverse_width() const { return args_.inverse_width; }
-  __device__ float inverse_pool() const { return args_.inverse_group; }
+  __device__ Real inverse_width() const {
+    return kIsDouble ? reciprocal(plan_.shape.outer * plan_.shape.inner) : args_.inverse_width;
+  }
+
+  __device__ Real inverse_pool() const {
+    return kIsDouble ? reciprocal(plan_.group) : args_.inverse_group;
+  }
 
  private:
-  static_assert(sizeof(slab::Partial) == kTotalsBytes);
+  static_assert(sizeof(slab::Partial) == kTotalsBytes * kRealWords);
 
   template <class T>
   __device__ T* data(int buffer) const {

@@ -101,9 +101,9 @@ struct Windows {
 // The sums of a window's taps, for each channel of a vector.
 template <int V>
 struct WindowSum {
-  float values[V] = {};
+  Real values[V] = {};
 
-  __device__ void add(int, const float (&taps)[V]) {
+  __device__ void add(int, const Real (&taps)[V]) {
 #pragma unroll
     for (int i = 0; i < V; ++i) values[i] += taps[i];
   }
@@ -112,15 +112,15 @@ struct WindowSum {
 // Their maxima, and which tap has won each. Among equal ones, that is the first.
 template <int V>
 struct WindowMax {
-  float values[V], leaders[V];
+  Real values[V], leaders[V];
   uint32_t winners[V] = {};
 
   __device__ WindowMax() {
 #pragma unroll
-    for (int i = 0; i < V; ++i) values[i] = leaders[i] = __uint_as_float(0xff800000u);
+    for (int i = 0; i < V; ++i) values[i] = leaders[i] = negative_infinity();
   }
 
-  __device__ void add(int tap, const float (&taps)[V]) {
+  __device__ void add(int tap, const Real (&taps)[V]) {
 #pragma unroll
     for (int i = 0; i < V; ++i) {
       values[i] = maximum(values[i], taps[i]);

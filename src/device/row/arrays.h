@@ -23,9 +23,11 @@ struct PerRow {
 };
 
 // The partial statistics of some columns of a row, as in parts/reduce.cuh, and their number.
-struct alignas(16) Partial {
-  float x, y, count, unused;
+template <class T>
+struct alignas(16) PartialOf {
+  T x, y, count, unused;
 };
+using Partial = PartialOf<Real>;
 
 // Which part of the work a launch does.
 enum class Mode {

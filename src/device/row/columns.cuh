@@ -7,7 +7,7 @@
 
 namespace jax_norm::row {
 
-// Parameters as floats in shared memory. The threads of the block's first row fill them for all.
+// Parameters as Reals in shared memory. The threads of the block's first row fill them for all.
 template <Variant K>
 class Tables {
  public:
@@ -36,19 +36,19 @@ class Tables {
     });
   }
 
-  // Once the copies have arrived, converts them to floats and adds `offset`. A block barrier must
+  // Once the copies have arrived, converts them to Reals and adds `offset`. A block barrier must
   // follow.
-  template <class Rounding = float>
-  __device__ void convert(const Array& parameter, float offset) const {
+  template <class Rounding = Real>
+  __device__ void convert(const Array& parameter, Real offset) const {
     if (!parameter.data || place_.row_in_block != 0) return;
-    const bool is_final = parameter.dtype == DType::kF32 && kIsSame<Rounding, float>;
+    const bool is_final = (kIsDouble || parameter.dtype == DType::kF32) && kIsSame<Rounding, Real>;
     if (is_final && offset == 0.0f && !is_ragged()) return;
     Values values;
     with_type(parameter.dtype, [&]<class T>(T) {
       if (!is_ragged()) return read_units<T>(table(parameter), values);
       const T* from = static_cast<const T*>(parameter.data) + start_;
       each_element([&](int i) {
-        values[i] = fragment_.valid >> i & 1 ? static_cast<float>(from[fragment_.column(i)]) : 0.0f;
+        values[i] = fragment_.valid >> i & 1 ? to_real(from[fragment_.column(i)]) : 0.0f;
       });
     });
     each_element([&](int i) { values[i] = rounded<Rounding>(values[i] + offset); });
@@ -62,7 +62,7 @@ class Tables {
   }
 
   __device__ void read(const Array& parameter, Values& values) const {
-    read_units<float>(table(parameter), values);
+    read_units<Real>(table(parameter), values);
   }
 
   __device__ void multiply(const Array& parameter, Values& values) const {
@@ -79,13 +79,13 @@ class Tables {
     };
     if (!bias.data) return multiply(scale, values);
     if (scale.data) {
-      each_unit([&](int unit, float* v) {
+      each_unit([&](int unit, Real* v) {
         const float4 a = unit_at(table(scale), unit), b = unit_at(table(bias), unit);
-        v[0] = fmaf(v[0], a.x, b.x), v[1] = fmaf(v[1], a.y, b.y);
-        v[2] = fmaf(v[2], a.z, b.z), v[3] = fmaf(v[3], a.w, b.w);
+        v[0] = multiply_add(v[0], a.x, b.x), v[1] = multiply_add(v[1], a.y, b.y);
+        v[2] = multiply_add(v[2], a.z, b.z), v[3] = multiply_add(v[3], a.w, b.w);
       });
     } else {
-      each_unit([&](int unit, float* v) {
+      each_unit([&](int unit, Real* v) {
         const float4 b = unit_at(table(bias), unit);
         v[0] += b.x, v[1] += b.y, v[2] += b.z, v[3] += b.w;
       });
@@ -123,7 +123,7 @@ class ColumnSums {
   __device__ void add(const Array& gradient, Term term) const {
     if (!gradient.data) return;
     Values sums;
-    read_units<float>(place_.own + skip(gradient), sums);
+    read_units<Real>(place_.own + skip(gradient), sums);
     each_element([&](int i) { sums[i] += term(i); });
     set(gradient, sums);
   }
@@ -132,7 +132,7 @@ class ColumnSums {
   __device__ void fold(const Array& gradient) const {
     if (!gradient.data || !has_folds()) return;
     Values sums;
-    read_units<float>(place_.own + skip(gradient), sums);
+    read_units<Real>(place_.own + skip(gradient), sums);
 #pragma unroll 1
     for (int distance = plan_.threads_per_row; distance < 32; distance *= 2) {
       each_element([&](int i) { sums[i] += __shfl_xor_sync(kWholeWarp, sums[i], distance); });
@@ -150,23 +150,24 @@ class ColumnSums {
         width;
 #pragma unroll 1
     for (int unit = place_.row_in_block; unit < kFloatUnits; unit += plan_.rows_per_block) {
-      float sums[4] = {};
+      Real sums[kInUnit] = {};
 #pragma unroll 4
       for (int thread = place_.thread; thread < blockDim.x;
            thread += has_folds() ? 32 : plan_.threads_per_row) {
         const float4 own = unit_at(place_.unit_of(plan_, thread) + skip(gradient), unit);
-        sums[0] += own.x, sums[1] += own.y, sums[2] += own.z, sums[3] += own.w;
+#pragma unroll
+        for (int i = 0; i < kInUnit; ++i) sums[i] += reinterpret_cast<const Real*>(&own)[i];
       }
       const Fragment<K> fragment(plan_, place_.part, place_.thread, place_.phase);
-      if (K.pairs_halves && !fragment.has(4 * unit)) continue;
-      const int column = fragment.column(4 * unit);
+      if (K.pairs_halves && !fragment.has(kInUnit * unit)) continue;
+      const int column = fragment.column(kInUnit * unit);
       with_type(gradient.dtype, [&]<class T>(T) {
         T* to = static_cast<T*>(gradient.data) + start + column;
         if (!K.ragged || plan_.vector_columns) {
           if (column < width) store</*kStreaming=*/false>(to, sums);
         } else {
 #pragma unroll
-          for (int i = 0; i < 4; ++i) {
+          for (int i = 0; i < kInUnit; ++i) {
             if (0 <= column + i && column + i < width) to[i] = static_cast<T>(sums[i]);
           }
         }
@@ -175,6 +176,8 @@ class ColumnSums {
   }
 
  private:
+  static constexpr int kInUnit = kUnitBytes / sizeof(Real);
+
   __device__ bool has_folds() const { return plan_.segments == 1 && plan_.lanes < 32; }
 
   __device__ static int skip(const Array& gradient) {

@@ -7,7 +7,7 @@
 
 namespace jax_norm::row {
 
-using Values = float[kElements];
+using Values = Real[kElements];
 
 // One bit for each of a thread's elements.
 using Flags = unsigned;
@@ -21,8 +21,8 @@ __device__ __forceinline__ void each_element(Function function) {
 
 // The sum of term(i) over a thread's elements. Two chains of additions halve its latency.
 template <class Term>
-__device__ __forceinline__ float sum_of(Term term) {
-  float sums[2] = {term(0), term(1)};
+__device__ __forceinline__ Real sum_of(Term term) {
+  Real sums[2] = {term(0), term(1)};
 #pragma unroll
   for (int i = 2; i < kElements; ++i) sums[i % 2] += term(i);
   return sums[0] + sums[1];
@@ -45,10 +45,14 @@ __device__ void read_units(SharedAddress from, Values& values) {
   widen<T>(words, values);
 }
 
-__device__ inline void write_units(SharedAddress to, const Values& values) {
+template <class T = Real>
+__device__ void write_units(SharedAddress to, const Values& values) {
+  const Vector<T, kElements> vector = narrow<T>(values);
 #pragma unroll
-  for (int i = 0; i < kElements; i += 4) {
-    unit_at(to, i / 4) = {values[i], values[i + 1], values[i + 2], values[i + 3]};
+  for (int i = 0; i < sizeof(vector) / 4; i += 4) {
+    const uint32_t* words = vector.words + i;
+    unit_at(to, i / 4) = {__uint_as_float(words[0]), __uint_as_float(words[1]),
+                          __uint_as_float(words[2]), __uint_as_float(words[3])};
   }
 }
 
@@ -109,7 +113,7 @@ struct Fragment {
   __device__ static Flags of_vector(Flags flags, int k) { return flags >> k * V & kWholeVector; }
 
   // The sum of the elements that are in the row. Each passes through only four additions.
-  __device__ float sum_as_tree(const Values& values) const {
+  __device__ Real sum_as_tree(const Values& values) const {
     Values sums;
     each_element([&](int i) { sums[i] = K.ragged && !has(i) ? 0.0f : values[i]; });
 #pragma unroll
@@ -175,7 +179,7 @@ struct Fragment {
   __device__ void write(Pointer to, Flags flags, const Values& values) const {
 #pragma unroll
     for (int k = 0; k < kVectors; ++k) {
-      const auto& vector = reinterpret_cast<const float (&)[V]>(values[k * V]);
+      const auto& vector = reinterpret_cast<const Real(&)[V]>(values[k * V]);
       const Flags present = of_vector(flags, k);
       if (K.aligned && (K.ragged ? present == kWholeVector : present != 0)) {
         store</*kStreaming=*/false>(to + offset(k), vector);

@@ -16,21 +16,26 @@
 //
 // A thread's inputs are copied ahead into shared memory, where it has two *buffers* of one row
 // each. Shared memory is handed out in *units* of 16 bytes for each thread.
+//
+// A kernel that computes in double holds half as many elements in the same bytes. So the host plans
+// for a row of twice as many floats, and the kernel halves the width again.
 #pragma once
 
 #include "device/parts/divisor.h"
 
 namespace jax_norm::row {
 
-constexpr int kElements = 16;     // The elements of a row that one thread holds.
-constexpr int kMaxThreads = 512;  // This leaves each thread 128 registers.
-constexpr int kMaxCluster = 8;    // The largest cluster that every chip with clusters allows.
+constexpr int kElements = 16 / kRealWords;  // The elements of a row that one thread holds.
+constexpr int kMaxThreads = 512;            // This leaves each thread 128 registers.
+constexpr int kMaxCluster = 8;  // The largest cluster that every chip with clusters allows.
 
 // The same unit of a warp's threads lies side by side, which avoids bank conflicts.
 constexpr int kUnitBytes = 16;
 constexpr int kUnitStride = 32 * kUnitBytes;
-constexpr int kFloatUnits = kElements * 4 / kUnitBytes;  // For a thread's elements as floats.
-constexpr int kExchangeBytes = 2560;  // reduce.cuh has so much at the start of shared memory.
+constexpr int kFloatUnits =
+    kElements * sizeof(Real) / kUnitBytes;  // For a thread's elements as Reals.
+// reduce.cuh has so much at the start of shared memory.
+constexpr int kExchangeBytes = 2560 * kRealWords;
 
 struct Shape {
   int64_t samples, rows, heads, width;

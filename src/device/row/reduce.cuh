@@ -11,20 +11,20 @@ namespace jax_norm::row {
 
 // The reducer for a maximum, which is the partial's y. It "adds" partials by taking the larger.
 struct MaxOfY {
-  __device__ static float lowest() { return __uint_as_float(0xff800000u); }
-  __device__ static float2 to_sum(float2 partial, float count, float) {
+  __device__ static Real lowest() { return negative_infinity(); }
+  __device__ static Real2 to_sum(Real2 partial, Real count, Real) {
     return {0.0f, count > 0.0f ? partial.y : lowest()};
   }
-  __device__ static float2 from_sum(float2 sum, float, float) { return {0.0f, sum.y}; }
+  __device__ static Real2 from_sum(Real2 sum, Real, Real) { return {0.0f, sum.y}; }
 };
 
 // Sums over each aligned run of `lanes` threads. `lanes` is a power of two.
 template <class Reducer, int N>
-__device__ void sum_lanes(float (&sums)[N], int lanes) {
+__device__ void sum_lanes(Real (&sums)[N], int lanes) {
   const auto step = [&](int distance) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const float other = __shfl_xor_sync(kWholeWarp, sums[i], distance);
+      const Real other = __shfl_xor_sync(kWholeWarp, sums[i], distance);
       sums[i] = kIsSame<Reducer, MaxOfY> ? maximum(sums[i], other) : sums[i] + other;
     }
   };
@@ -40,19 +40,19 @@ __device__ void sum_lanes(float (&sums)[N], int lanes) {
 
 // Merges the partials of `count` values on each aligned run of `lanes`, which has `total` values.
 template <class Reducer>
-__device__ float2 merge_lanes(float2 partial, float count, int lanes, float total) {
-  float origin = 0.0f;
+__device__ Real2 merge_lanes(Real2 partial, Real count, int lanes, Real total) {
+  Real origin = 0.0f;
   if (kIsSame<Reducer, Moments>) origin = __shfl_sync(kWholeWarp, partial.x, 0, lanes);
-  const float2 sum = Reducer::to_sum(partial, count, origin);
-  float sums[2] = {sum.x, sum.y};
+  const Real2 sum = Reducer::to_sum(partial, count, origin);
+  Real sums[2] = {sum.x, sum.y};
   sum_lanes<Reducer>(sums, lanes);
   return Reducer::from_sum({sums[0], sums[1]}, total, origin);
 }
 
 // The reducer for a single sum, which is the partial's y. The compiler drops the shuffles of x.
 struct SumOfY {
-  __device__ static float2 to_sum(float2 partial, float, float) { return partial; }
-  __device__ static float2 from_sum(float2 sum, float, float) { return {0.0f, sum.y}; }
+  __device__ static Real2 to_sum(Real2 partial, Real, Real) { return partial; }
+  __device__ static Real2 from_sum(Real2 sum, Real, Real) { return {0.0f, sum.y}; }
 };
 
 // All threads of a block must make the same calls. Exchanges through shared memory alternate
@@ -123,7 +123,7 @@ class RowReduce {
 
   // Merges the threads' partials, over this block's part of the row.
   template <class Reducer>
-  __device__ float2 merge(float2 own) {
+  __device__ Real2 merge(Real2 own) {
     own = merge_lanes<Reducer>(own, own_columns_, plan_.lanes, segment_columns_);
     if (plan_.segments == 1) return own;
     segment_set_ ^= sizeof(Exchange::segments[0]);
@@ -137,28 +137,31 @@ class RowReduce {
   // The mean of `values` over this block's part of the row, and the sum of squared deviations from
   // it. The values must be 0 where the fragment is not valid.
   template <Variant K>
-  __device__ float2 moments(const Fragment<K>& fragment, const Values& values) {
+  __device__ Real2 moments(const Fragment<K>& fragment, const Values& values) {
     // Any of the thread's own elements is a safe origin: the cancellation is bounded by their
     // count.
     constexpr int V = K.vector_size;
-    float origin = values[0];
+    Real origin = values[0];
     if constexpr (K.ragged) {
 #pragma unroll
       for (int i = 1; i < V; ++i) origin = fragment.first + i == 0 ? values[i] : origin;
     }
     Values deviations;
     each_element([&](int i) { deviations[i] = values[i] - (fragment.has(i) ? origin : 0.0f); });
-    const float2 sums = {sum_of([&](int i) { return deviations[i]; }),
-                         sum_of([&](int i) { return deviations[i] * deviations[i]; })};
+    const Real2 sums = {sum_of([&](int i) { return deviations[i]; }),
+                        sum_of([&](int i) { return deviations[i] * deviations[i]; })};
     return merge<Moments>(Moments::from_sum(sums, own_columns_, origin));
   }
 
   // The whole row's totals. measure() must return this part's, from merge(). In Mode::kReduce the
   // result is meaningless.
   template <class Reducer, Variant K, class Measure>
-  __device__ __forceinline__ float2 totals(const Pass& pass, const Row<K>& row, Measure measure) {
-    if (pass.mode == Mode::kApply) return row.read_floats(pass.totals);
-    const float2 own = measure();
+  __device__ __forceinline__ Real2 totals(const Pass& pass, const Row<K>& row, Measure measure) {
+    if (pass.mode == Mode::kApply) {
+      const float2 totals = row.read_floats(pass.totals);  // Only a built kernel has them there.
+      return {totals.x, totals.y};
+    }
+    const Real2 own = measure();
     if (plan_.parts == 1) return own;
     const Partial partial = {own.x, own.y, part_columns_, 0.0f};
     if (pass.mode == Mode::kReduce) {
@@ -212,12 +215,15 @@ class RowReduce {
       };
       const SharedAddress slot =
           place_.shared + (set * kMaxCluster + place_.part) * sizeof(partial);
-      asm volatile(
-          "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
-          "[%0], {%1, %2, %3, %4}, [%5];" ::"r"(in_peer(slot)),
-          "f"(partial.x), "f"(partial.y), "f"(partial.count), "f"(partial.unused),
-          "r"(in_peer(barrier(set)))
-          : "memory");
+#pragma unroll
+      for (int unit = 0; unit < kRealWords; ++unit) {
+        const float4 bits = reinterpret_cast<const float4*>(&partial)[unit];
+        asm volatile(
+            "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
+            "[%0], {%1, %2, %3, %4}, [%5];" ::"r"(in_peer(slot + unit * kUnitBytes)),
+            "f"(bits.x), "f"(bits.y), "f"(bits.z), "f"(bits.w), "r"(in_peer(barrier(set)))
+            : "memory");
+      }
     }
     // Other blocks wrote the slots, so the wait must acquire at the cluster's scope.
     for (int arrived = 0; !arrived;) {
@@ -235,10 +241,10 @@ class RowReduce {
     return place_.shared + set * sizeof(Exchange::parts[0]);
   }
 
-  float own_columns_;
+  Real own_columns_;
   const Plan& plan_;
   const Place& place_;
-  float segment_columns_, part_columns_;
+  Real segment_columns_, part_columns_;
   SharedAddress posts_to_, reads_from_;  // The slots for segments' partials, or 0 for none.
   unsigned segment_set_ = 0, rows_gathered_ = 0;
 };

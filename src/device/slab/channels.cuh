@@ -17,8 +17,8 @@ constexpr int kRegistersToShare = 66;
 
 // One pair of statistics of some of a channel's values.
 struct Partial {
-  float2 value;
-  float count;  // Only if the Op counts its values.
+  Real2 value;
+  Real count;  // Only if the Op counts its values.
 };
 
 // Each channel of a vector is merged by one warp of the band. These *merging warps* are counted
@@ -36,8 +36,8 @@ class Channels {
   using PartialMerger = Conditional<kCounts, PairwiseMerger, Merger<Reducer>>;
   // With rows of 8 lanes, 17 lines bring the partials of 68 blocks in one trip to L2. But each
   // takes two registers, of those that the Op leaves.
-  static constexpr int kLinesWithRoom = (kRegistersToShare - Op::kValuesKept * V) / 2;
-  static constexpr int kLinesAtOnce = kCounts               ? 6
+  static constexpr int kLinesWithRoom = (kRegistersToShare / kRealWords - Op::kValuesKept * V) / 2;
+  static constexpr int kLinesAtOnce = kCounts ? 6 / kRealWords : kIsDouble ? 6
                                       : kLinesWithRoom < 3  ? 3
                                       : kLinesWithRoom > 17 ? 17
                                                             : kLinesWithRoom;
@@ -65,9 +65,9 @@ class Channels {
 
   // Merges all threads' partials. Each owner gets the block's. This overwrites the ring.
   __device__ Partial merge_block(const Op& op, int pair) const {
-    auto* by_warp = reinterpret_cast<float2*>(shared_ + plan_.ring_start);
+    auto* by_warp = reinterpret_cast<Real2*>(shared_ + plan_.ring_start);
     if (pair > 0 || plan_.pinned < plan_.tiles) __syncthreads();
-    auto* counts = reinterpret_cast<float*>(by_warp + blockDim.x * V);
+    auto* counts = reinterpret_cast<Real*>(by_warp + blockDim.x * V);
 #pragma unroll
     for (int i = 0; i < V; ++i) {
       const int place = (warp() * V + i) * 32 + walk_.merging_thread;
@@ -79,8 +79,8 @@ class Channels {
 
     const int rows = plan_.layers * plan_.warp_rows;
     const int first_row = walk_.block_in_slab * rows + walk_.row_in_warp;
-    const float fewer = count(plan_.extra_rows, 1), more = fewer + kValuesPerPosition;
-    const float2* own = by_warp + (band() * V + role_) * 32 + threadIdx.x % 32;
+    const Real fewer = count(plan_.extra_rows, 1), more = fewer + kValuesPerPosition;
+    const Real2* own = by_warp + (band() * V + role_) * 32 + threadIdx.x % 32;
     PartialMerger merger(*own);
     constexpr int kAtOnce = V > 1 ? kMinWarps : 4;
 #pragma unroll 1
@@ -89,7 +89,7 @@ class Channels {
       for (int layer = first; layer < first + kAtOnce; ++layer) {
         if (V == 1 && layer >= plan_.layers) break;
         const bool has_more = first_row + layer * plan_.warp_rows < plan_.extra_rows;
-        const float2* partial = own + layer * bands() * V * 32;
+        const Real2* partial = own + layer * bands() * V * 32;
         merger.add(*partial, kCounts ? counts[partial - by_warp] : has_more ? more : fewer);
       }
     }
@@ -116,16 +116,16 @@ class Channels {
 #pragma unroll 1
     for (int line = 0; line < plan_.lines; line += kLinesAtOnce) {
       merger.recenter();
-      float2 partials[kLinesAtOnce], counts[kLinesAtOnce];
+      Real2 partials[kLinesAtOnce], counts[kLinesAtOnce];
       mailbox(round, pair).collect(line, lines - line, partials);
       if (kCounts) mailbox(round, pair, /*for_counts=*/true).collect(line, lines - line, counts);
       if (line == 0) merger = PartialMerger(partials[0]);
 #pragma unroll
       for (int i = 0; i < kLinesAtOnce; ++i) {
         if (i % 3 == 0 && line + i >= plan_.lines) break;
-        const float block_in_slab =
-            fmaf(i, plan_.warp_rows, line * plan_.warp_rows + walk_.row_in_warp);
-        const float is_block = __saturatef(plan_.blocks_per_slab - block_in_slab);
+        const Real block_in_slab =
+            multiply_add(i, plan_.warp_rows, line * plan_.warp_rows + walk_.row_in_warp);
+        const Real is_block = __saturatef(plan_.blocks_per_slab - block_in_slab);
         merger.add(partials[i],
                    kCounts ? counts[i].x : is_block * count(block_in_slab * rows, rows));
       }
@@ -151,7 +151,7 @@ class Channels {
       const int slabs_after = slab - plan_.by_slab_channels.quotient(walk_.slab_channel);
       slots[i] = own.first_slot(slabs_after * V + in_slab % V - role_, in_slab / V);
     }
-    float2 totals[V], counts[V];
+    Real2 totals[V], counts[V];
     own.collect(slots, plan_.copies, totals);
     if (kCounts) mailbox(1, pair, /*for_counts=*/true).collect(slots, plan_.copies, counts);
     PartialMerger merger(totals[0]);
@@ -164,11 +164,11 @@ class Channels {
 
   // Merges the owners' partials over each group, with equal weights. All threads must call it.
   template <class GroupReducer>
-  __device__ float2 fold(float2 owned) const {
+  __device__ Real2 fold(Real2 owned) const {
     // Groups lie an odd number of partials apart, which avoids bank conflicts.
     const int number = plan_.by_group.quotient(channel());
-    float2* group =
-        reinterpret_cast<float2*>(shared_ + plan_.fold_start) + number * (plan_.group | 1);
+    Real2* group =
+        reinterpret_cast<Real2*>(shared_ + plan_.fold_start) + number * (plan_.group | 1);
     if (is_owner()) group[channel() - number * plan_.group] = owned;
     __syncthreads();
     if (!is_owner()) return {};
@@ -185,17 +185,17 @@ class Channels {
   // Gives each thread, for each channel of its vector, the values that the channel's owner holds.
   // Each call in a round takes a table of its own, so that one barrier is enough.
   template <int kTable, int kRows>
-  __device__ void broadcast(const float (&owned)[kRows], float (&values)[kRows][V]) const {
+  __device__ void broadcast(const Real (&owned)[kRows], Real (&values)[kRows][V]) const {
     broadcast<kTable>(owned, values, [] { __syncthreads(); });
   }
 
   // The same with the caller's barrier, which can take a vote on the way.
   template <int kTable, int kRows, class Barrier>
-  __device__ void broadcast(const float (&owned)[kRows], float (&values)[kRows][V],
+  __device__ void broadcast(const Real (&owned)[kRows], Real (&values)[kRows][V],
                             Barrier barrier) const {
     static_assert(kTable < kTables && kRows <= kTableRows);
-    struct alignas(V == 1 ? 4 : 16) Entry {
-      float values[V];
+    struct alignas(V == 1 ? sizeof(Real) : 16) Entry {
+      Real values[V];
     };
     const int entries = 32 * bands();
     Entry* table =
@@ -239,21 +239,21 @@ class Channels {
 
   // How many values of one channel are read by `rows` adjacent rows of threads, from row `first`
   // on. Rows are numbered across all blocks of the slab.
-  __device__ float count(float first, float rows) const {
-    const float extra = fminf(fmaxf(plan_.extra_rows - first, 0.0f), rows);
-    return fmaf(plan_.whole_tiles, rows, extra) * kValuesPerPosition;
+  __device__ Real count(Real first, Real rows) const {
+    const Real extra = clamped(plan_.extra_rows - first, rows);
+    return multiply_add(plan_.whole_tiles, rows, extra) * kValuesPerPosition;
   }
 
   // Merges a merging warp's rows. The first row gets each lane's total.
-  __device__ Partial merge_rows(const Merger<Reducer>& own, float count) const {
-    const float2 partial = own.result();
-    const float origin = __shfl_sync(kWholeWarp, partial.x, walk_.lane);
+  __device__ Partial merge_rows(const Merger<Reducer>& own, Real count) const {
+    const Real2 partial = own.result();
+    const Real origin = __shfl_sync(kWholeWarp, partial.x, walk_.lane);
     const bool is_idle = walk_.row_in_warp >= plan_.warp_rows;
-    const float2 sum = is_idle ? float2{} : Reducer::to_sum(partial, own.count(), origin);
+    const Real2 sum = is_idle ? Real2{} : Reducer::to_sum(partial, own.count(), origin);
     return {Reducer::from_sum(sum_warp_rows(sum, plan_.lanes), count, origin)};
   }
 
-  __device__ Partial merge_rows(const PairwiseMerger& own, float) const {
+  __device__ Partial merge_rows(const PairwiseMerger& own, Real) const {
     PairwiseMerger rows({});
     rows.add(own.result(), own.count());
 #pragma unroll 1

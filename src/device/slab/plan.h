@@ -40,7 +40,7 @@ namespace jax_norm::slab {
 
 constexpr int kMinWarps = 8;      // Each channel of a vector needs a warp to merge it.
 constexpr int kMaxWarps = 16;     // This leaves each thread 128 registers.
-constexpr int kPartialBytes = 8;  // A partial statistic is two floats.
+constexpr int kPartialBytes = 8;  // A partial statistic is two floats, or twice that in doubles.
 constexpr int kTables = 2;        // A table passes per-channel values to all threads of a block.
 constexpr int kTableRows = 3;     // The values that a table has for each channel.
 

@@ -33,14 +33,15 @@ class TileInput {
   __device__ void fetch(SharedAddress tile, int64_t offset, CachePolicy policy, int elements,
                         bool is_aligned) const {
     if (V == 1 || __builtin_expect(is_aligned, true)) return fetch(tile, offset, policy, elements);
-    using Element =
-        Conditional<sizeof(T) == 4, uint32_t, Conditional<sizeof(T) == 2, uint16_t, uint8_t>>;
-    const auto* from = reinterpret_cast<const Element*>(array_ + offset);
+    using Piece = BitsOf<sizeof(T) < 4 ? sizeof(T) : 4>;
+    constexpr int kPieces = sizeof(T) / sizeof(Piece);
+    const auto* from = reinterpret_cast<const Piece*>(array_ + offset);
 #pragma unroll 1
-    for (int i = 0; i < V; ++i) {
-      const uint32_t value = i < elements ? from[i] : 0;
-      asm volatile("st.shared.u%2 [%0], %1;" ::"r"(tile + slot_ + i * int{sizeof(T)}), "r"(value),
-                   "n"(8 * sizeof(T))
+    for (int i = 0; i < V * kPieces; ++i) {
+      const uint32_t value = i < elements * kPieces ? from[i] : 0;
+      asm volatile("st.shared.u%2 [%0], %1;" ::"r"(tile + slot_ + place_in_word(offset) +
+                                                   i * int{sizeof(Piece)}),
+                   "r"(value), "n"(8 * sizeof(Piece))
                    : "memory");
     }
   }
@@ -49,7 +50,8 @@ class TileInput {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(array_ + offset));
   }
 
-  __device__ void read(SharedAddress tile, int64_t offset, float (&values)[V]) const {
+  template <class Value>
+  __device__ void read(SharedAddress tile, int64_t offset, Value (&values)[V]) const {
     uint32_t w[kSlotBytes / 4];
     if constexpr (kBytes == 16) {
       asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -64,7 +66,8 @@ class TileInput {
   }
 
   // Replaces the thread's vector in a tile.
-  __device__ void overwrite(SharedAddress tile, const float (&values)[V]) const {
+  template <class Value>
+  __device__ void overwrite(SharedAddress tile, const Value (&values)[V]) const {
     static_assert(kBytes == 16 || kBytes == 8);
     const Vector<T, V> vector = narrow<T>(values);
     const uint32_t* w = vector.words;

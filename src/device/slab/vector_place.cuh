@@ -28,7 +28,7 @@ struct VectorPlace {
     array.fetch(tile, offset, policy, end, is_aligned);
   }
 
-  __device__ void fill_pads(float (&values)[V], float filler) const {
+  __device__ void fill_pads(Real (&values)[V], Real filler) const {
     if (is_whole()) return;
 #pragma unroll
     for (int i = 0; i < V; ++i) values[i] = has(i) ? values[i] : filler;
@@ -37,15 +37,15 @@ struct VectorPlace {
   __device__ bool has(int i) const { return !kRagged || (first <= i && i < end); }
   __device__ int count() const { return end - first; }
 
-  __device__ float first_of(const float (&values)[V]) const {
-    float value = values[0];
+  __device__ Real first_of(const Real (&values)[V]) const {
+    Real value = values[0];
 #pragma unroll
     for (int i = 1; i < V; ++i) value = i == first ? values[i] : value;
     return value;
   }
 
   template <class T>
-  __device__ void write(void* array, const float (&values)[V]) const {
+  __device__ void write(void* array, const Real (&values)[V]) const {
     T* to = static_cast<T*>(array) + offset;
     if (is_whole()) return store(to, values);
     if constexpr (kRagged) write_part<0, V>(to, narrow<T>(values));

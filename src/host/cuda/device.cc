@@ -25,6 +25,22 @@ void pretend_device(std::optional<Device> device) {
   pretence = device;
 }
 
+std::optional<Rates> rates_of(int ordinal) {
+  bool has_failed = false;
+  const auto get = [&](cudaDeviceAttr attribute) {
+    int value = 0;
+    has_failed |= cudaDeviceGetAttribute(&value, attribute, ordinal) != cudaSuccess;
+    return value;
+  };
+  // Clock rates are in kHz. DRAM transfers twice a cycle, and a multiprocessor issues to four
+  // warps.
+  const Rates rates = {
+      get(cudaDevAttrMemoryClockRate) * 2e-3 * get(cudaDevAttrGlobalMemoryBusWidth) / 8,
+      get(cudaDevAttrClockRate) * 1e-3 * get(cudaDevAttrMultiProcessorCount) * 4 * 32,
+      get(cudaDevAttrSingleToDoublePrecisionPerfRatio)};
+  return has_failed ? std::nullopt : std::optional(rates);
+}
+
 int driver_version() {
   int version = 0;
   cudaDriverGetVersion(&version);

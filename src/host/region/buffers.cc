@@ -54,6 +54,8 @@ int bounded(Call& call, std::string_view name, int64_t least, int64_t most) {
   return std::max(least, std::min<int64_t>(value, most));
 }
 
+int real_words(Call& call) { return call.flag("is_double") ? 2 : 1; }
+
 int64_t product(Sizes sizes, size_t start, size_t end) {
   return std::accumulate(sizes.begin() + start, sizes.begin() + end, int64_t{1}, std::multiplies());
 }

@@ -34,6 +34,9 @@ void reject_buffer(Call& call, size_t number);
 // An attribute that must lie in that range.
 int bounded(Call& call, std::string_view name, int64_t least, int64_t most);
 
+// The 32-bit words in the type that the kernel computes in.
+int real_words(Call& call);
+
 int64_t product(Sizes sizes, size_t start, size_t end);
 
 // Nothing, if the first `axes` of the array do not broadcast to x's in a way that RowIndex can

@@ -28,8 +28,10 @@ void read_buffers(Call& call, Args& args, row::Problem& problem) {
                          product(x, 0, rank - 1) <= kMaxRows;
   call.require(has_shape, "x", "must have the axes of rows, and from 1 to 2^30 rows");
   if (!has_shape) return;
+  const int64_t width = x[rank - 1];
+  problem.real_words = real_words(call);
   const row::Shape shape = problem.shape = {product(x, 0, start), product(x, start, end),
-                                            product(x, end, rank - 1), x[rank - 1]};
+                                            product(x, end, rank - 1), width * problem.real_words};
   args.all_rows = shape.all_rows();
   problem.in_pieces = call.flag("in_pieces");
   const int64_t words_written = problem.in_pieces ? row::count_pieces(shape.width) : 1;
@@ -42,13 +44,13 @@ void read_buffers(Call& call, Args& args, row::Problem& problem) {
     bool fits = rows && kUnused <= role && role <= kSum;
     if (fits) {
       const int64_t own_rows = product(own, 0, rank - 1);
-      fits = own[rank - 1] == (role == kWord         ? 1
-                               : role == kWordOutput ? words_written
-                                                     : shape.width);
+      fits = own[rank - 1] == (role == kWord ? 1 : role == kWordOutput ? words_written : width);
       if (role == kInput || role == kOutput || role == kWordOutput)
         fits &= own_rows == args.all_rows;
       if (role == kTable || role == kSum) fits &= product(own, start, end) == 1;
       if (role == kSum) fits &= own_rows == shape.samples * shape.heads && buffer.element_bytes > 1;
+      if (role == kTable || role == kSum)
+        fits &= (buffer.element_bytes == 8) == (problem.real_words == 2);
     }
     const bool is_aligned = buffer.is_aligned;
     if (role == kSum && row::always_merges_columns(shape)) {
@@ -60,11 +62,12 @@ void read_buffers(Call& call, Args& args, row::Problem& problem) {
 
     if (role == kInput || role == kPosition) problem.variant.aligned &= is_aligned;
     if (role == kTable) problem.aligned_columns &= is_aligned;
-    problem.row_bytes += role == kInput ? buffer.element_bytes : 0;
+    problem.row_bytes += role == kInput ? buffer.element_bytes / problem.real_words : 0;
     problem.tables += role == kTable;
     problem.sums += role == kSum;
     const DType dtype = buffer.memory.element_type() == ffi::BF16  ? DType::kBF16
                         : buffer.memory.element_type() == ffi::F16 ? DType::kF16
+                        : buffer.memory.element_type() == ffi::F64 ? DType::kF64
                                                                    : DType::kF32;
     args.buffers[i] = {{buffer.memory.untyped_data(), dtype}, *rows};
   }
@@ -73,7 +76,8 @@ void read_buffers(Call& call, Args& args, row::Problem& problem) {
 // Reads what the kernel was compiled for, and checks that against the shape.
 void read_needs(Call& call, row::Problem& problem) {
   const int64_t width = problem.shape.width;
-  const int vector_size = problem.variant.vector_size = call.attribute<int32_t>("vector_size");
+  const int vector_size = problem.variant.vector_size =
+      bounded(call, "vector_size", 2, 8) * problem.real_words;
   problem.variant.ragged = call.attribute<bool>("ragged");
   call.require((vector_size == 4 || vector_size == 8) &&
                    (problem.variant.ragged ? vector_size == 4 : width % vector_size == 0),
@@ -94,7 +98,7 @@ void read_needs(Call& call, row::Problem& problem) {
                  "must have whole bands of rows");
   }
   if (const auto known = call.optional_attribute<int32_t>("full_width").value_or(0)) {
-    call.require(known == width, "full_width", "does not fit the width");
+    call.require(known * problem.real_words == width, "full_width", "does not fit the width");
   }
 }
 
@@ -115,9 +119,10 @@ cudaError_t launch(Kernel kernel, Args args, Sizes roles, Sizes reductions, row:
   args.partials = reinterpret_cast<row::Partial*>(how.workspace + how.places.row_partials);
   for (; how.plan.streamed() && args.reduction < std::ssize(reductions); ++args.reduction) {
     const auto reduction = static_cast<row::Reduction>(reductions[args.reduction]);
-    float* own = totals + 2 * args.reduction * args.all_rows;
+    float* own = totals + (how.is_double ? 4 : 2) * args.reduction * args.all_rows;
     cudaError_t error = how.run(kernel, args);
-    if (!error) error = merge_rows(how.plan, reduction, args.partials, own, how.stream);
+    if (!error)
+      error = merge_rows(how.plan, reduction, args.partials, own, how.is_double, how.stream);
     if (error) return error;
     how.plan = reverse(how.plan);  // The next launch starts on what this one has left in L2.
   }

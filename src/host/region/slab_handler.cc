@@ -23,22 +23,25 @@ constexpr int kMaxSlotBytes = 1024;
 // Reads what the kernel was compiled for, and checks that against x's shape.
 slab::Problem read_problem(Call& call, slab::Shape shape) {
   slab::Problem problem = {.vector_size = bounded(call, "vector_size", 1, 8),
-                           .element_bytes = bounded(call, "widest_input_bytes", 2, 4),
+                           .element_bytes = bounded(call, "widest_input_bytes", 2, 8),
                            .kept_bytes = bounded(call, "kept_bytes", 4, kMaxSlotBytes),
                            .late_bytes = bounded(call, "late_bytes", 0, kMaxSlotBytes),
                            .group = bounded(call, "group", 1, 512),
                            .copies = bounded(call, "copies", 1, 8),
                            .counts_values = call.attribute<bool>("counts_values"),
-                           .is_generated = true};
+                           .is_generated = true,
+                           .real_words = real_words(call)};
   const int size = problem.vector_size, copies = problem.copies;
   const bool is_planar = shape.inner > 1;
   const bool has_whole_vectors = is_planar || shape.channels * copies % size == 0;
-  call.require((size == 1 || size == 4 || size == 8) && has_whole_vectors &&
-                   call.attribute<bool>("planar") == is_planar &&
-                   call.attribute<bool>("ragged") == (is_planar && shape.inner % size != 0),
-               "vector_size", "does not fit x's shape");
-  call.require(copies == 1 || (!is_planar && copies <= size && shape.outer % copies == 0), "copies",
-               "does not fit x's shape");
+  call.require(
+      (size == 1 || size * problem.real_words == 4 || (size == 8 && problem.real_words == 1)) &&
+          has_whole_vectors && call.attribute<bool>("planar") == is_planar &&
+          call.attribute<bool>("ragged") == (is_planar && shape.inner % size != 0),
+      "vector_size", "does not fit x's shape");
+  call.require(copies == 1 || (!is_planar && problem.real_words == 1 && copies <= size &&
+                               shape.outer % copies == 0),
+               "copies", "does not fit x's shape");
   call.require(shape.channels % problem.group == 0, "group", "must divide the channels");
   problem.shape = {shape.samples, shape.outer / copies, shape.channels * copies, shape.inner};
   return problem;
@@ -136,7 +139,8 @@ ffi::Error execute(Call& call, cudaStream_t stream) {
                     : call.attribute<bool>("applies") ? Mode::kFused
                                                       : Mode::kReduce;
   const int64_t channels = shape.samples * shape.channels;
-  auto* workspace = static_cast<char*>(call.workspace(slab_workspace_bytes(pairs, channels)));
+  auto* workspace = static_cast<char*>(
+      call.workspace(slab_workspace_bytes(pairs, channels * problem.real_words)));
   if (ffi::Error error = call.finish(); error.failure()) return error;
   if (mode == Mode::kFused) args.totals = workspace + slab_workspace_bytes(pairs, 0);
 

@@ -12,6 +12,7 @@ struct Launch {
   char* workspace;
   Workspace places;
   cudaStream_t stream;
+  bool is_double = false;
 
   // How many of the plan's clusters the device runs at one time.
   int resident_clusters(Kernel kernel) const { return config().resident_clusters(kernel); }
@@ -31,7 +32,7 @@ struct Launch {
     apply.pass = {Mode::kApply, nullptr, {totals, 2, plan.buffer_bytes - kUnitStride}};
 
     cudaError_t error = run(kernel, reduce);
-    if (!error) error = merge_rows(plan, reduction, partials, totals, stream);
+    if (!error) error = merge_rows(plan, reduction, partials, totals, is_double, stream);
     return error ? error : config().launch(kernel, apply, reverse(plan));
   }
 
@@ -40,7 +41,7 @@ struct Launch {
   void divert(Array& gradient, ColumnMerge& merge) const {
     const bool merges = plan.column_partials() > 1 || always_merges_columns(plan.shape);
     if (!gradient.data || !merges) return;
-    auto* partials = reinterpret_cast<float*>(workspace + merge.count * places.sum_bytes);
+    void* partials = workspace + merge.count * places.sum_bytes;
     merge.partials[merge.count] = partials;
     merge.gradients[merge.count++] = gradient;
     gradient = {partials, DType::kF32, gradient.slot};

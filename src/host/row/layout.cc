@@ -32,7 +32,7 @@ int64_t round_to_unit(int64_t bytes) { return ceil_div(bytes, kUnitBytes) * kUni
 void lay_out_shared_memory(Plan& plan, const Problem& problem) {
   constexpr int kFloatBytes = kFloatUnits * kUnitStride;
   plan.table_bytes = ceil_div(plan.threads_per_row, 32) * kFloatBytes;
-  plan.warps_start = kExchangeBytes + problem.tables * plan.table_bytes;
+  plan.warps_start = kExchangeBytes * problem.real_words + problem.tables * plan.table_bytes;
   plan.buffers_start = problem.shared_sums * kFloatBytes + problem.staged_units * kUnitStride;
   plan.buffer_bytes = (problem.buffer_units + plan.streamed()) *
                       kUnitStride;  // A streamed row also has its totals.
@@ -67,7 +67,7 @@ bool always_merges_columns(const Shape& shape) {
   return shape.samples * shape.heads == 1 && shape.rows > kMaxThreads && max_chunks(shape) > 1;
 }
 
-Workspace lay_out_workspace(const Shape& shape, int sums, int reductions) {
+Workspace lay_out_workspace(const Shape& shape, int sums, int reductions, int real_words) {
   const int64_t partials = max_chunks(shape) * row_sets_for(shape);
   const int64_t parts = ceil_div(columns_with_phase(shape.width), kMinPartThreads * kElements);
   const int64_t streamed_rows = parts > 1 && reductions > 0 ? shape.all_rows() : 0;
@@ -75,8 +75,8 @@ Workspace lay_out_workspace(const Shape& shape, int sums, int reductions) {
   workspace.sum_bytes =
       partials > shape.heads ? round_to_unit(shape.samples * partials * shape.width * 4) : 0;
   workspace.row_partials = sums * workspace.sum_bytes;
-  workspace.row_totals = workspace.row_partials + streamed_rows * parts * 16;
-  workspace.bytes = workspace.row_totals + streamed_rows * 8 * reductions;
+  workspace.row_totals = workspace.row_partials + streamed_rows * parts * 16 * real_words;
+  workspace.bytes = workspace.row_totals + streamed_rows * 8 * real_words * reductions;
   return workspace;
 }
 

@@ -51,6 +51,7 @@ struct Problem {
   int rows_per_block = 0;  // Those of one layer, or 0 if the planner is free to choose.
   int tile_layers = 1;
   int staged_units = 0;  // The shared memory for a tile's results, in each thread.
+  int real_words = 1;    // 2 for doubles, which `shape` counts as two floats each.
   auto operator<=>(const Problem&) const = default;
 };
 
@@ -61,7 +62,7 @@ struct Workspace {
   int64_t bytes;
 };
 
-Workspace lay_out_workspace(const Shape& shape, int sums, int reductions);
+Workspace lay_out_workspace(const Shape& shape, int sums, int reductions, int real_words);
 
 // The threads that a whole row needs.
 int64_t threads_for(const Problem& problem);

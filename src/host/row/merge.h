@@ -9,16 +9,17 @@
 namespace jax_norm::row {
 
 // Merges each streamed row's partials into its totals.
-cudaError_t merge_rows(const Plan& plan, Reduction reduction, const Partial* partials, void* totals,
-                       cudaStream_t stream);
+cudaError_t merge_rows(const Plan& plan, Reduction reduction, const void* partials, void* totals,
+                       bool is_double, cudaStream_t stream);
 
 struct ColumnMerge {
   int count = 0;
-  const float* partials[kMaxSums];
+  const void* partials[kMaxSums];
   Array gradients[kMaxSums];
 };
 
-// Adds up the blocks' column partials, in a fixed order.
+// Adds up the blocks' column partials, in a fixed order. Either all gradients are doubles, or none
+// is.
 cudaError_t merge_columns(const Plan& plan, const ColumnMerge& merge, cudaStream_t stream);
 
 }  // namespace jax_norm::row

@@ -7,9 +7,10 @@ namespace jax_norm {
 
 ffi::Error run_rows(Call& call, const RowCall& rows, cudaStream_t stream) {
   const row::Problem& problem = rows.problem;
-  row::Launch launch = {
-      .places = row::lay_out_workspace(problem.shape, problem.sums, problem.reductions),
-      .stream = stream};
+  row::Launch launch = {.places = row::lay_out_workspace(problem.shape, problem.sums,
+                                                         problem.reductions, problem.real_words),
+                        .stream = stream,
+                        .is_double = problem.real_words == 2};
   launch.workspace = static_cast<char*>(call.workspace(launch.places.bytes));
   if (ffi::Error error = call.finish(); error.failure()) return error;
 

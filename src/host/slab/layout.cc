@@ -57,7 +57,7 @@ bool divide_work(Plan& plan) {
 
 // Blocks that wait for each other must all be on the chip at once. In a fused launch, blocks with a
 // slab to themselves stay there too, so that each can prefetch its next slab. Other blocks queue.
-bool share_out_slabs(Plan& plan, const Device& device) {
+bool share_out_slabs(Plan& plan, const Problem& problem, const Device& device) {
   const int by_memory =
       (device.shared_bytes + kReservedBytes) / (plan.shared_bytes + kReservedBytes);
   plan.side_by_side = plan.cooperative() ? 1 : std::min(kMaxWarps / plan.warps, by_memory);
@@ -73,7 +73,7 @@ bool share_out_slabs(Plan& plan, const Device& device) {
   const int64_t boxes = int64_t{plan.slabs_per_round} * plan.bands * plan.vector_channels() *
                         (1 + plan.counts_values);
   return plan.slabs_per_round * plan.blocks_per_slab <= kMaxBlocks &&
-         2 * boxes * plan.lines * 32 * kPartialBytes <= kWorkspaceBytes;
+         2 * boxes * plan.lines * 32 * kPartialBytes * problem.real_words <= kWorkspaceBytes;
 }
 
 bool lay_out_walk(Plan& plan) {
@@ -97,18 +97,19 @@ bool lay_out_walk(Plan& plan) {
 bool lay_out_shared_memory(Plan& plan, const Problem& problem, const Device& device) {
   const int vector_channels = plan.vector_channels();
   const int depth = depth_for(problem.vector_size * problem.element_bytes);
+  const int real_bytes = 4 * problem.real_words;
   const int ring = std::min(depth, plan.tiles);
   plan.tile_bytes = problem.kept_bytes * plan.threads();
   plan.late_tile_bytes = problem.late_bytes * plan.threads();
   const int table_entries = 32 * plan.bands * vector_channels;
-  plan.fold_start = kTables * kTableRows * table_entries * sizeof(float);
+  plan.fold_start = kTables * kTableRows * table_entries * real_bytes;
   const int fold_entries = plan.group > 1 ? table_entries + plan.slab_channels / plan.group : 0;
-  plan.late_start = plan.fold_start + ceil_div(fold_entries * kPartialBytes, 128) * 128;
+  plan.late_start = plan.fold_start + ceil_div(fold_entries * 2 * real_bytes, 128) * 128;
   plan.pinned_start = plan.late_start + ring * plan.late_tile_bytes;
 
   // The threads' partials take the ring's place between the passes.
   const int partials_bytes =
-      plan.threads() * vector_channels * (kPartialBytes + plan.counts_values * 4);
+      plan.threads() * vector_channels * (2 + plan.counts_values) * real_bytes;
   const int room = device.shared_bytes - plan.pinned_start;
   const bool pins = plan.mode == Mode::kFused;
   // If all tiles fit at once, only those that the partials overwrite need a place in the ring.
@@ -141,7 +142,7 @@ std::optional<Plan> lay_out(const Problem& problem, const Device& device, Mode m
   plan.ragged = plan.planar && problem.shape.inner % problem.vector_size != 0;
   const bool fits = (problem.may_cooperate || !plan.cooperative()) && divide_work(plan) &&
                     lay_out_walk(plan) && lay_out_shared_memory(plan, problem, device) &&
-                    share_out_slabs(plan, device);
+                    share_out_slabs(plan, problem, device);
   return fits ? std::optional(plan) : std::nullopt;
 }
 

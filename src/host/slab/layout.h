@@ -39,6 +39,7 @@ struct Problem {
   bool counts_values = false;  // Each partial comes with its number of values.
   bool is_generated = false;   // A generated Op has no kernel for short-lived blocks.
   bool may_cooperate = true;   // Blocks may wait for each other.
+  int real_words = 1;          // 2 if it computes in double.
   auto operator<=>(const Problem&) const = default;
 };
 

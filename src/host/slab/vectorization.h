@@ -6,7 +6,7 @@
 namespace jax_norm::slab {
 
 struct Vectorization {
-  int vector_size;  // 8, 4 or 1. A vector of the widest array has at most 16 bytes.
+  int vector_size;  // 8, 4, 2 or 1. A vector of the widest array has at most 16 bytes.
   int copies;
   Shape shape;  // The shape with the copies counted as channels.
 };
