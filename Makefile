@@ -47,17 +47,10 @@ sanitize: install
 demo: install
 	$(BIN)/python examples/digits.py
 
+# Later releases of these two have dropped their Flax models.
 benchmark: install
-	$(BIN)/python -m benchmarks.norms
-	$(BIN)/python -m benchmarks.neighbours
-	$(BIN)/python -m benchmarks.instructions
-	$(BIN)/python -m benchmarks.margin
-	$(BIN)/python -m benchmarks.sweep
-	$(BIN)/python -m benchmarks.shapes --seeds 8 9
-	$(BIN)/python -m benchmarks.models
-	$(BIN)/python -m benchmarks.zoo
-	$(BIN)/python -m benchmarks.startup
-	$(BIN)/python -m benchmarks.rewriting
+	$(BIN)/python -m pip install "diffusers<0.36" "transformers<5"
+	$(BIN)/python -m benchmarks
 
 wheel:
 	build_support/wheels.sh

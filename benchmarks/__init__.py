@@ -1,1 +1,1 @@
-"""Benchmarks. Run them from the repository's root, as `python -m benchmarks.norms`."""
+"""Benchmarks. `python -m benchmarks`, in the repository's root, runs them."""

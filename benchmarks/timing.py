@@ -1,21 +1,23 @@
 """GPU time from CUPTI, for JAX and PyTorch alike."""
 
 import collections
-import concurrent.futures
 import dataclasses
 import itertools
 import math
 import pathlib
 import statistics
 import tempfile
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-ROTATED_BYTES = 400e6  # Eight times an H100's L2, so that no input starts there.
+Row = TypeVar("Row")
+
+ROTATED_BYTES = 400e6  # Several times any L2, so that no input starts there.
 MAX_SETS = 200  # Inputs under 2 MB rotate through less, and may start there.
+COPIED_BYTES = 2**31
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +27,41 @@ class Workload:
     run: Callable[..., Any]
     draw: Callable[[int], Sequence[Any]]
     sets: int  # Of inputs to rotate through.
-    wait: Callable[[Any], Any]
+    wait: Callable[[Any], Any] = jax.block_until_ready
+    input_bytes: int = 0  # In all sets together.
+
+    def compiled(self) -> "Workload":
+        """Runs it once, which compiles and loads it."""
+        inputs = self.draw(0)
+        self.wait(self.run(*inputs))
+        size = sum(array.nbytes for array in jax.tree.leaves(inputs))
+        return dataclasses.replace(self, input_bytes=size * self.sets)
+
+
+def copying() -> Workload:
+    """Reads and writes `COPIED_BYTES`, which gives the rate for every floor."""
+
+    def draw(seed: int) -> list[jax.Array]:
+        return [jax.random.bits(jax.random.key(seed), (COPIED_BYTES // 8,), np.uint32)]
+
+    return Workload(jax.jit(jax.lax.bitwise_not), draw, 2)
+
+
+def chosen(
+    tables: Mapping[str, Mapping[str, Row]], words: Sequence[str]
+) -> dict[str, dict[str, Row]]:
+    """Returns the rows whose name, or whose table's title, contains one of the words."""
+    kept = {
+        title: {
+            name: row for name, row in rows.items() if any(w in name or w in title for w in words)
+        }
+        for title, rows in tables.items()
+    }
+    if not any(kept.values()):
+        raise SystemExit(
+            f"--only matches none of: {', '.join(itertools.chain(tables, *tables.values()))}"
+        )
+    return {title: rows for title, rows in kept.items() if rows}
 
 
 def count_sets(bytes_a_set: int) -> int:
@@ -42,14 +78,14 @@ def print_row(*cells: object) -> None:
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
-def compile_together(workloads: Sequence[Workload]) -> None:
-    """Runs JAX workloads once, side by side: compiling takes far longer than timing."""
+def print_header(*cells: str) -> None:
+    print_row(*cells)
+    print_row(*["---"] * len(cells))
 
-    def run(workload: Workload) -> None:
-        workload.wait(workload.run(*workload.draw(0)))
 
-    with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        list(pool.map(run, workloads))
+def start_profiler() -> None:
+    """Its first recording in a process takes seconds."""
+    record(lambda: jax.device_put(np.zeros(1)).block_until_ready())
 
 
 def record(action: Callable[[], Any]) -> list[tuple[str, float]]:
@@ -76,10 +112,6 @@ def record(action: Callable[[], Any]) -> list[tuple[str, float]]:
     if not events:
         raise RuntimeError("The profiler saw nothing run on the GPU. Is CUPTI installed?")
     return [(name, duration) for _, name, duration in sorted(events)]
-
-
-def kernel_time(workload: Workload) -> float:
-    return kernel_times([workload])[0]
 
 
 def kernel_times(workloads: Sequence[Workload], at_least: int = 20) -> list[float]:

@@ -16,8 +16,8 @@ from jax.sharding import PartitionSpec as P
 from support.hlo import QUICK_COMPILING, compiled_text, kernel_calls, moved_bytes, on
 
 import jax_norm
-from benchmarks import zoo_models
-from benchmarks.models import draw_batch, draw_variables, step_of
+from benchmarks.models import zoo
+from benchmarks.models.training import draw_batch, draw_like, loss_of, step_of
 from jax_norm._primitive import partitioning
 
 CASES = [
@@ -42,8 +42,8 @@ def spec_of(how, mesh, path, array):
 
 
 def text_of(name, how, mesh, line):
-    entry = zoo_models.ZOO[name]
-    model = entry.model(zoo_models.Norms())
+    entry = zoo.ZOO[name]
+    model = entry.model(zoo.Norms())
     # With fewer samples, XLA would take some of a shard's forward calls for being small.
     x = jax.ShapeDtypeStruct((256, *entry.shape[1:]), entry.dtype)
     variables = jax.tree.map_with_path(
@@ -51,7 +51,9 @@ def text_of(name, how, mesh, line):
         jax.eval_shape(model.init, jax.random.key(0), x),
     )
     places = jax.tree.map(lambda array: array.sharding, variables)
-    step = jax.jit(step_of(line(model.apply)), out_shardings=(places, None))
+    step = jax.jit(
+        step_of(line(functools.partial(loss_of, model.apply))), out_shardings=(places, None)
+    )
     batch = (on(mesh, array, P("a")) for array in (x, jax.ShapeDtypeStruct(x.shape[:1], jnp.int32)))
     return compiled_text(step, variables, *batch)
 
@@ -94,17 +96,17 @@ def test_eight_cpu_devices_train_as_one(name):
 
 def compare_on_cpus(name):
     """In float32. A deep random network magnifies rounding, so the measure is what XLA's does."""
-    zoo_models.BF16 = jnp.float32
-    for layer in (zoo_models.Dense, zoo_models.Linear, zoo_models.Conv):
+    zoo.BF16 = jnp.float32
+    for layer in (zoo.Dense, zoo.Linear, zoo.Conv):
         layer.keywords["dtype"] = jnp.float32
-    entry = zoo_models.ZOO[name]
-    model = entry.model(zoo_models.Norms())
+    entry = zoo.ZOO[name]
+    model = entry.model(zoo.Norms())
     shape = (16, 32, 32, 3) if len(entry.shape) == 4 else (8, 8, entry.shape[-1])
     batch = draw_batch(shape, jnp.float32)
-    variables = draw_variables(model, batch[0])
+    variables = draw_like(jax.eval_shape(model.init, jax.random.key(0), batch[0]))
 
     def change(line, *arguments):
-        new, loss = jax.jit(step_of(line(model.apply)))(*arguments)
+        new, loss = jax.jit(step_of(line(functools.partial(loss_of, model.apply))))(*arguments)
         pairs = zip(*map(jax.tree.leaves, (new, variables)), strict=True)
         return float(loss), np.concatenate([np.ravel(a) - np.ravel(b) for a, b in pairs])
 

@@ -11,8 +11,8 @@ from oracles.step_by_step import by_hand
 from support.hlo import compiled_text, kernel_calls, on
 
 import jax_norm
-from benchmarks import neighbours
-from benchmarks.moves import MOVES
+from benchmarks.regions import run as neighbours
+from benchmarks.regions.moves import MOVES
 
 
 def count_kernels_of_xla(text, size):

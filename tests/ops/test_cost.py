@@ -19,9 +19,9 @@ import jax_norm.linen
 from jax_norm._cost.estimates import RowSizes
 
 sys.path.insert(0, str(pathlib.Path(__file__).parents[2]))
-from benchmarks.cases import SUITE
-from benchmarks.random_shapes import CLIFFS, Call, draw_calls
-from benchmarks.shapes import step_of
+from benchmarks.cost.calls import CLIFFS, Call, draw_calls
+from benchmarks.cost.run import step_of
+from benchmarks.layers.cases import SUITE
 
 pytestmark = pytest.mark.weighs
 

@@ -6,7 +6,6 @@ import re
 import subprocess
 import sys
 
-import jax
 import jax.numpy as jnp
 import pytest
 
@@ -67,20 +66,9 @@ def test_the_documentation_of_nnx():
 
 def test_the_chart_shows_the_documented_figures(monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
-    from benchmarks import chart
+    from benchmarks.models import chart
 
     assert (ROOT / "docs" / "speed.svg").read_text() == chart.draw()
-
-
-def test_the_sweep_is_seeded_and_varied(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT)
-    from benchmarks.architectures import draw_cases
-
-    first, again, other = ([case for _, case in draw_cases(seed)] for seed in (0, 0, 1))
-    assert first == again != other and len(set(first)) >= 100
-    assert {case.dtype for case in first} == {"bfloat16", "float16", "float32"}
-    assert any(case.shape[case.axis] % 2 for case in first)
-    assert any(case.shape[:2] == (1, 1) and case.inference for case in first)
 
 
 @pytest.mark.parametrize(
@@ -92,18 +80,3 @@ def test_documentation(page, of_nnx=False):
         if ("import nnx" in block) == of_nnx or "import jax\n" in block:
             exec(compile(block, page.name, "exec"), names)
     assert jnp.isfinite(names["y"]).all()
-
-
-@pytest.mark.parametrize(
-    ("name", "parameters"),
-    [("ResNet-50", 25_557_032), ("decoder", 38_995_203), ("transformer", 85_825_000)],
-)
-def test_the_benchmarks_two_models_are_one(monkeypatch, name, parameters):
-    monkeypatch.syspath_prepend(ROOT)
-    from benchmarks.models import MODELS
-
-    model, shape = MODELS[name]
-    inputs = jax.ShapeDtypeStruct(shape, jnp.bfloat16)
-    stock, fused = (jax.eval_shape(model(f).init, jax.random.key(0), inputs) for f in (False, True))
-    assert stock == fused
-    assert sum(leaf.size for leaf in jax.tree.leaves(fused["params"])) == parameters

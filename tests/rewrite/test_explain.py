@@ -264,11 +264,11 @@ ZOO = [
 def test_the_zoo_is_lowered_as_explained(monkeypatch, name):
     monkeypatch.syspath_prepend(ROOT)
     monkeypatch.setattr(attributes, "start", lambda *_: dict)  # The kernels' code plays no part.
-    from benchmarks import zoo_models
+    from benchmarks.models import zoo
 
-    assert [*zoo_models.ZOO] == ZOO
-    entry = zoo_models.ZOO[name]
-    model = entry.model(zoo_models.Norms(train=entry.train))
+    assert [*zoo.ZOO] == ZOO
+    entry = zoo.ZOO[name]
+    model = entry.model(zoo.Norms(train=entry.train))
     x = jax.ShapeDtypeStruct(entry.shape, entry.dtype)
     variables = jax.eval_shape(model.init, jax.random.key(0), x)
 
@@ -280,7 +280,11 @@ def test_the_zoo_is_lowered_as_explained(monkeypatch, name):
         return jax.vjp(line, variables, x) if entry.train else line(variables, x)
 
     def has_a_built_relu(row):
-        return "batch" in row.norm and "relu" in row.fused and "pad" not in row.fused
+        return (
+            "batch" in row.norm
+            and "relu" in row.fused
+            and not {"pad", "max pool", "mean"} & {*row.fused}
+        )
 
     rows = explain(apply, variables, x).rows
     assert {row.path for row in rows} == {"folded" if name == "resnet50_inference" else "kernel"}
@@ -294,7 +298,7 @@ def test_the_zoo_is_lowered_as_explained(monkeypatch, name):
     actual = collections.Counter(
         (size_of_x(line), 'activation = "relu"' in line and "jax_norm_batch" in line)
         for line in calls_in(lowered.as_text())
-        if 'results = "y' in line
+        if re.search('results = "(y|pooled)', line)
     )
     assert actual == expected
 

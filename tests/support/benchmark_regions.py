@@ -13,8 +13,8 @@ from jax_norm._primitive import upcoming
 from jax_norm._runtime import compiler, extension
 
 sys.path.insert(0, str(pathlib.Path(__file__).parents[2]))
-from benchmarks import neighbours
-from benchmarks.regions import REGIONS
+from benchmarks.regions import run as neighbours
+from benchmarks.regions.neighbours import REGIONS
 
 
 def lower(name, chip):

@@ -23,9 +23,9 @@ __device__ inline Real difference(Real a, Real b) {
   return kIsDouble ? __dsub_rn(a, b) : __fsub_rn(a, b);
 }
 
-// 1 / x to within one ulp, with no branch. It is wrong at the ends of a Real's range, so it must not
-// stand in for a division by a user's value. For a float it is one instruction, which gives 0 if |x|
-// exceeds 2^126.
+// 1 / x to within one ulp, with no branch. It is wrong at the ends of a Real's range, so it must
+// not stand in for a division by a user's value. For a float it is one instruction, which gives 0
+// if |x| exceeds 2^126.
 __device__ inline Real reciprocal(Real x) {
   if (kIsDouble) {
     double y;

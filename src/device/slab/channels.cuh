@@ -37,7 +37,8 @@ class Channels {
   // With rows of 8 lanes, 17 lines bring the partials of 68 blocks in one trip to L2. But each
   // takes two registers, of those that the Op leaves.
   static constexpr int kLinesWithRoom = (kRegistersToShare / kRealWords - Op::kValuesKept * V) / 2;
-  static constexpr int kLinesAtOnce = kCounts ? 6 / kRealWords : kIsDouble ? 6
+  static constexpr int kLinesAtOnce = kCounts               ? 6 / kRealWords
+                                      : kIsDouble           ? 6
                                       : kLinesWithRoom < 3  ? 3
                                       : kLinesWithRoom > 17 ? 17
                                                             : kLinesWithRoom;

@@ -13,7 +13,7 @@ from oracles import as_written
 from oracles.region import draw_gradients
 
 sys.path.insert(0, str(pathlib.Path(__file__).parents[3]))
-from benchmarks.regions import SOFTMAXES
+from benchmarks.regions.neighbours import SOFTMAXES
 
 
 def draw(region, spread):

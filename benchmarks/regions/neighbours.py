@@ -1,5 +1,6 @@
 """Norms and softmaxes, with the element-wise work that published models put around them."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -28,14 +29,21 @@ class Region(NamedTuple):
     passes: tuple[float, float | None]
     function: Callable[..., Any]
     passed_on: int | None = None
+    dtype: Any = jnp.bfloat16
+
+    @property
+    def bytes_moved(self) -> float:
+        """The fewest bytes that its step must read and write."""
+        passes = self.passes[1] or self.passes[0]
+        return passes * math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
 
     def types(self, shape: tuple[int, ...] | None = None) -> list[jax.ShapeDtypeStruct]:
         """Those of x and of the operands."""
         samples, *positions, width = shape = shape or self.shape
         kinds = {
-            "like x": (shape, jnp.bfloat16),
+            "like x": (shape, self.dtype),
             "mask": (shape, bool),
-            "channel": ((width,), jnp.float32),
+            "channel": ((width,), _wide(self.dtype)),
             "sample": ((samples, *[1] * len(positions), width), jnp.bfloat16),
             "drop": ((samples, *[1] * len(positions), 1), jnp.bfloat16),
             "padding": ((samples, *positions, 1), bool),
@@ -48,20 +56,28 @@ class Region(NamedTuple):
         return [jax.ShapeDtypeStruct(*kinds[kind]) for kind in ("like x", *self.operands)]
 
 
-def plain(kind: str) -> Norm:
+def _wide(dtype: Any) -> Any:
+    return jnp.float64 if dtype == jnp.float64 else jnp.float32
+
+
+def plain(kind: str, groups: int = GROUPS) -> Norm:
     """The norm as most models write it, for XLA."""
 
     def norm(x: jax.Array, scale: Any = 1.0, bias: Any = 0.0, mask: Any = None) -> jax.Array:
-        wide, groups = x.astype(jnp.float32), {"group": GROUPS, "instance": x.shape[-1]}.get(kind)
-        axes = (1, 3) if groups else tuple(range(x.ndim - 1)) if kind == "batch" else -1
-        if groups:
-            wide = wide.reshape(len(x), -1, groups, x.shape[-1] // groups)
+        wide, count = x.astype(_wide(x.dtype)), {"group": groups, "instance": x.shape[-1]}.get(kind)
+        axes = (1, 3) if count else tuple(range(x.ndim - 1)) if kind == "batch" else -1
+        if count:
+            wide = wide.reshape(len(x), -1, count, x.shape[-1] // count)
         mean = 0.0 if kind == "rms" else wide.mean(axes, keepdims=True, where=mask)
         var = jnp.square(wide).mean(axes, keepdims=True, where=mask) - jnp.square(mean)
         y = ((wide - mean) * jax.lax.rsqrt(var + 1e-5)).reshape(x.shape)
         return (y * scale + bias).astype(x.dtype)
 
     return norm
+
+
+def alone(norm: Norm, *arrays: Any) -> Any:
+    return norm(*arrays)
 
 
 def add_after(norm: Norm, x: Any, residual: Any, scale: Any, bias: Any) -> Any:
@@ -243,6 +259,19 @@ SOFTMAXES = {
     "cross-entropy (Optax)": Region("softmax", (8192, 32768), ("label",), (1, 3), optax_loss),
     "z-loss, 152k classes": Region("softmax", (2048, 151936), ("label",), (1, 3), z_loss),
     "log-softmax times one-hot": Region("softmax", (4096, 50257), ("label",), (1, 3), one_hot_loss),
+}
+_IN_FLOAT64: dict[str, Any] = {"passes": (2, 5), "dtype": jnp.float64}
+FLOAT64 = {
+    f"{norm} norm in float64": Region(norm, shape, operands, function=alone, **_IN_FLOAT64)
+    for norm, shape, operands in [
+        ("batch", (128, 28, 28, 128), _AFFINE),
+        ("group", (16, 64, 64, 320), _AFFINE),
+        ("instance", (16, 128, 128, 64), _AFFINE),
+        ("layer", (16384, 1024), _AFFINE),
+        ("rms", (4096, 4096), ("channel",)),
+    ]
+} | {
+    "softmax in float64": Region("softmax", (16384, 1024), (), function=bare_softmax, **_IN_FLOAT64)
 }
 TABLES = {"rows": ROWS, "slabs": SLABS, "masked": MASKED, "softmaxes": SOFTMAXES}
 REGIONS = ROWS | SLABS | MASKED | SOFTMAXES

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from benchmarks.zoo_models import BF16, F32, Entry, Linear, Model, mlp, rope, self_attention
+from benchmarks.models.zoo import BF16, F32, Entry, Linear, Model, mlp, rope, self_attention
 
 
 class GroupedQuery(Model):

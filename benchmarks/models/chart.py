@@ -1,9 +1,10 @@
 """Draws docs/speed.svg from the table of whole models in docs/performance.md."""
 
+import argparse
 import math
 import pathlib
 
-DOCS = pathlib.Path(__file__).parent.parent / "docs"
+DOCS = pathlib.Path(__file__).parents[2] / "docs"
 
 _COLOUR = "#0072b2"
 _LEFT, _TOP, _TENTH, _ROW = 130, 34, 72, 20  # In pixels.
@@ -42,5 +43,5 @@ def _text(x: float, y: int, text: str, anchor: str = "start") -> str:
     return f'<text x="{x:.0f}" y="{y}" text-anchor="{anchor}">{text}</text>'
 
 
-if __name__ == "__main__":
+def main(_: argparse.Namespace) -> None:
     (DOCS / "speed.svg").write_text(draw())

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from benchmarks.regions import Norm, Region
+from benchmarks.regions.neighbours import Norm, Region
 
 _NAMES = (
     *("celu", "elu", "gelu", "hard_sigmoid", "hard_silu", "hard_tanh", "leaky_relu"),

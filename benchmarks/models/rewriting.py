@@ -1,5 +1,6 @@
 """Times recognising and rewriting a deep transformer against tracing it. It needs no GPU."""
 
+import argparse
 import statistics
 import time
 from typing import Any
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from benchmarks import timing
-from benchmarks.zoo_models import Model, Norms, mlp, self_attention
+from benchmarks.models.zoo import Model, Norms, mlp, self_attention
 from jax_norm._rewrite.rewrite import rewrite
 from jax_norm._rewrite.tracing import trace
 
@@ -44,12 +45,7 @@ def seconds_for(layers: int) -> list[float]:
     return [*map(statistics.median, zip(*(run() for _ in range(RUNS)), strict=True))]
 
 
-def main() -> None:
-    timing.print_row("layers", "norms", "tracing, s", "recognising and rewriting, s")
-    timing.print_row(*["---"] * 4)
+def main(_: argparse.Namespace) -> None:
+    timing.print_header("layers", "norms", "tracing, s", "recognising and rewriting, s")
     for layers in (10, 100, 1000):
         timing.print_row(layers, 2 * layers, *(f"{s:.3f}" for s in seconds_for(layers)))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,4 +1,4 @@
-"""A case in PyTorch: eager, compiled, and on Liger's kernels."""
+"""A case in PyTorch: compiled, and on Liger's kernels."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,15 +6,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from benchmarks.cases import DROPOUT_RATE, Case
+from benchmarks.layers.cases import DROPOUT_RATE, Case
 from benchmarks.timing import Workload, count_sets
 
 # From (scale, bias or None, x, any residual) to the outputs.
 Layer = Callable[..., tuple[Any, ...]]
-
-
-def eager(case: Case, backward: bool) -> Workload:
-    return _workload(case, _layer(case), backward)
 
 
 def compiled(case: Case, backward: bool) -> Workload:

@@ -17,13 +17,12 @@ class Case:
     channels_first: bool = False
     groups: int = 32
     mapped: bool = False  # In JAX, one sample at a time under vmap.
-    inference: bool = False  # Forward alone, and batch norm with its running statistics.
 
     def __str__(self) -> str:
         fusions = ["dropout"] * self.dropout + ["add"] * self.add + [self.activation or ""]
         words = [self.norm, "_".join(filter(None, fusions)), "x".join(map(str, self.shape))]
         words += [self.dtype] + ["nchw"] * self.channels_first + ["vmap"] * self.mapped
-        return " ".join(filter(None, words + ["inference"] * self.inference))
+        return " ".join(filter(None, words))
 
     @property
     def family(self) -> str:

@@ -2,7 +2,8 @@
 
 import argparse
 import functools
-import math
+import importlib
+import importlib.util
 import statistics
 from collections.abc import Callable
 from typing import Any
@@ -11,13 +12,13 @@ import jax
 import jax.numpy as jnp
 
 import jax_norm
-from benchmarks import jax_peers, timing
-from benchmarks.activations import ACTIVATION_TABLES
-from benchmarks.moves import MOVES
-from benchmarks.regions import GROUPS, TABLES, Region, plain
-from benchmarks.timing import print_row
+from benchmarks import timing, workers
+from benchmarks.regions.activations import ACTIVATION_TABLES
+from benchmarks.regions.moves import MOVES
+from benchmarks.regions.neighbours import FLOAT64, GROUPS, TABLES, Region, plain
 
-ALL_TABLES = TABLES | {"moves": MOVES} | ACTIVATION_TABLES
+ALL_TABLES = TABLES | {"moves": MOVES, "float64": FLOAT64} | ACTIVATION_TABLES
+REGIONS = {name: region for table in ALL_TABLES.values() for name, region in table.items()}
 
 _SETS = 3  # Of inputs. Each is several times as large as L2.
 
@@ -65,15 +66,18 @@ def step_types(region: Region) -> Any:
     return region.types(), jax.eval_shape(xla(region), *region.types())
 
 
-def workload(region: Region, function: Callable[..., Any]) -> timing.Workload:
+def workload(name: str, side: Callable[[Region], Callable[..., Any]]) -> timing.Workload:
+    region = REGIONS[name]
+    in_its_precision = jax.enable_x64(region.dtype == jnp.float64)
     tree: Any
-    types, tree = jax.tree.flatten(step_types(region))
+    types, tree = jax.tree.flatten(in_its_precision(step_types)(region))
 
     def draw(index: int) -> Any:
         seeds = range(index * len(types), (index + 1) * len(types))
         return tree.unflatten(_draw(s, t.shape, t.dtype) for s, t in zip(seeds, types, strict=True))
 
-    return timing.Workload(jax.jit(step_of(region, function)), draw, _SETS, jax.block_until_ready)
+    step = jax.jit(step_of(region, side(region)))
+    return timing.Workload(in_its_precision(step), in_its_precision(draw), _SETS)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -84,41 +88,44 @@ def _draw(seed: int, shape: tuple[int, ...], dtype: Any) -> jax.Array:
     return values > -1.28 if dtype == jnp.bool_ else values.astype(dtype)
 
 
-def report(regions: dict[str, Region], workloads: Any, bytes_a_microsecond: float) -> None:
-    print_row("region", "x", "floor", "jax_norm", "XLA", "jax_norm / floor", "XLA / jax_norm")
-    print_row(*["---"] * 7)
+def report(regions: dict[str, Region], times: dict[Any, float], peers: list[str]) -> None:
+    peers = [peer for peer in peers if any((name, peer) in times for name in regions)]
+    timing.print_header("region", "x", "floor", *peers, "jax_norm / floor", "XLA / jax_norm")
     ratios = []
     for name, region in regions.items():
-        floor = (region.passes[1] or region.passes[0]) * 2 * math.prod(region.shape)
-        floor /= bytes_a_microsecond
-        own, other = map(timing.kernel_time, workloads[name])
-        ratios.append((own / floor, other / own))
-        times = (f"{time:.1f}" for time in (floor, own, other))
-        print_row(name, "x".join(map(str, region.shape)), *times, *(f"{r:.2f}" for r in ratios[-1]))
+        floor = region.bytes_moved / timing.COPIED_BYTES * times["copy"]
+        ratios.append(
+            (times[name, "jax_norm"] / floor, times[name, "XLA"] / times[name, "jax_norm"])
+        )
+        cells = [f"{times[name, peer]:.1f}" if (name, peer) in times else "-" for peer in peers]
+        shape = "x".join(map(str, region.shape))
+        timing.print_row(name, shape, f"{floor:.1f}", *cells, *(f"{r:.2f}" for r in ratios[-1]))
     over_floor, speedup = map(statistics.geometric_mean, zip(*ratios, strict=True))
     print(f"\nGeometric means: {over_floor:.2f} times the floor, and {speedup:.2f}x XLA")
 
 
-def chosen_tables(parser: argparse.ArgumentParser) -> dict[str, dict[str, Region]]:
-    parser.add_argument("--only", nargs="+", choices=ALL_TABLES, default=list(ALL_TABLES))
-    return {title: ALL_TABLES[title] for title in parser.parse_args().only}
-
-
-def main() -> None:
-    tables = chosen_tables(argparse.ArgumentParser(description=__doc__))
+def main(options: argparse.Namespace) -> None:
     timing.require_gpu()
-    workloads = {
-        name: [workload(region, peer(region)) for peer in (ours, xla)]
-        for regions in tables.values()
-        for name, region in regions.items()
+    tables = timing.chosen(ALL_TABLES, options.only)
+    peers: dict[str, Callable[[str], timing.Workload | None]] = {
+        title: functools.partial(workload, side=side)
+        for title, side in (("jax_norm", ours), ("XLA", xla))
     }
-    timing.compile_together([own for pair in workloads.values() for own in pair])
-    bytes_a_microsecond = 2 * 2**30 / timing.kernel_time(jax_peers.copy(2**30))
-    print(f"Copy rate {bytes_a_microsecond / 1e6:.2f} TB/s. Microseconds.")
+    names = [name for regions in tables.values() for name in regions]
+    builders: dict[Any, Callable[[], timing.Workload | None]] = {
+        (name, title): functools.partial(peer, name)
+        for title, peer in peers.items()
+        for name in names
+    }
+    if "softmaxes" in tables and all(map(importlib.util.find_spec, ("torch", "liger_kernel"))):
+        torch_peers = importlib.import_module("benchmarks.regions.torch_peers")
+        for title, peer in torch_peers.PEERS.items():
+            peers[title] = peer
+            builders |= {
+                (name, title): functools.partial(peer, name) for name in tables["softmaxes"]
+            }
+    times = workers.time_workloads(builders | {"copy": timing.copying})
+    print(f"Copy rate {timing.COPIED_BYTES / times['copy'] / 1e6:.2f} TB/s. Microseconds.")
     for title, regions in tables.items():
         print(f"\n{title}\n")
-        report(regions, workloads, bytes_a_microsecond)
-
-
-if __name__ == "__main__":
-    main()
+        report(regions, times, [*peers])

@@ -12,7 +12,7 @@ import numpy as np
 
 import jax_norm
 import jax_norm.linen
-from benchmarks.cases import DROPOUT_RATE, Case
+from benchmarks.layers.cases import DROPOUT_RATE, Case
 from benchmarks.timing import Workload, count_sets
 from jax_norm._region.sync import Sync
 
@@ -26,18 +26,16 @@ def split(case: Case, backward: bool) -> Workload | None:
     return ours(case, backward, axis_name="devices") if case.norm == "batch" else None
 
 
-def ours(
-    case: Case, backward: bool, axis_name: str | None = None, implementation: Any = "cuda"
-) -> Workload:
-    fused: dict[str, Any] = {"activation": case.activation, "implementation": implementation}
+def ours(case: Case, backward: bool, axis_name: str | None = None) -> Workload:
+    fused: dict[str, Any] = {"activation": case.activation, "implementation": "cuda"}
 
     def batch(stats: Any, params: Any, x: jax.Array, residual: jax.Array | None = None) -> Any:
         layer = jax_norm.linen.BatchNorm(
-            case.inference, axis=case.axis, dtype=case.dtype, axis_name=axis_name, **fused
+            False, axis=case.axis, dtype=case.dtype, axis_name=axis_name, **fused
         )
         variables = {"params": params, "batch_stats": stats}
         y, state = layer.apply(variables, x, residual=residual, mutable=["batch_stats"])
-        return (y,), None if case.inference else state
+        return (y,), state
 
     def row(key: jax.Array, params: Any, *arrays: jax.Array) -> Any:
         norm = getattr(jax_norm, "add_" * case.add + f"{case.norm}_norm")
@@ -67,10 +65,10 @@ def flax(case: Case, backward: bool) -> Workload:
         return getattr(nn, case.activation)(y) if case.activation else y
 
     def batch(stats: Any, params: Any, x: jax.Array, residual: jax.Array | None = None) -> Any:
-        layer = nn.BatchNorm(case.inference, axis=case.axis, dtype=case.dtype)
+        layer = nn.BatchNorm(False, axis=case.axis, dtype=case.dtype)
         y, state = layer.apply({"params": params, "batch_stats": stats}, x, mutable=["batch_stats"])
         y = y if residual is None else y + residual
-        return (activate(y),), None if case.inference else state
+        return (activate(y),), state
 
     def row(key: jax.Array, params: Any, x: Any, residual: jax.Array | None = None) -> Any:
         x = nn.Dropout(DROPOUT_RATE, deterministic=not case.dropout).apply({}, x, rng=key)
@@ -86,13 +84,6 @@ def flax(case: Case, backward: bool) -> Workload:
 
     layers: dict[str, Layer] = {"batch": batch, "group": group}
     return _workload(case, layers.get(case.norm, row), backward)
-
-
-def copy(nbytes: int) -> Workload:
-    def draw(seed: int) -> list[jax.Array]:
-        return [jax.random.bits(jax.random.key(seed), (nbytes // 4,))]
-
-    return Workload(jax.jit(jnp.invert), draw, 2, jax.block_until_ready)
 
 
 def _workload(case: Case, layer: Layer, backward: bool) -> Workload:
@@ -120,7 +111,7 @@ def _workload(case: Case, layer: Layer, backward: bool) -> Workload:
         return [state, params, *(_normal(index * count + i, case) for i in range(count))]
 
     sets = count_sets(count * case.nbytes)
-    return Workload(jax.jit(both if backward else layer), draw, sets, jax.block_until_ready)
+    return Workload(jax.jit(both if backward else layer), draw, sets)
 
 
 def _normal(seed: int, case: Case) -> jax.Array:

@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from benchmarks.regions import Norm, Region
+from benchmarks.regions.neighbours import Norm, Region
 
 _HEAD, _WINDOW = 128, 8
 

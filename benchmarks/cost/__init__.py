@@ -1,0 +1,1 @@
+"""Random calls, which check the cost model and give it its profiles."""

@@ -1,0 +1,1 @@
+"""Single layers, beside Flax, PyTorch and Liger."""
