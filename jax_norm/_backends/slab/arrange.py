@@ -50,7 +50,7 @@ def arrange(task: Task, operands: Arrays, results: Names, launch: Launch) -> Arr
         array = arrays[buffer.name]
         # A vector's elements must be equal in the array, or adjacent and aligned.
         is_irregular = (
-            spec.pools
+            spec.windows
             or copies > 1
             or x.size > MAX_INDEX
             or (spec.ragged and buffer.role == Role.POSITION)

@@ -38,7 +38,7 @@ class Carried(NamedTuple):
 
 def choose_carried(spec: SlabSpec) -> Carried | None:
     """Returns the choice that saves the most, if any saves enough."""
-    if not (spec.pairs and spec.applies) or spec.pools or spec.slots(late=True)[0]:
+    if not (spec.pairs and spec.applies) or spec.windows or spec.slots(late=True)[0]:
         return None
     return max(_choices(spec), default=None)
 

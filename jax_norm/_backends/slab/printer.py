@@ -5,7 +5,7 @@ and the passes find it in a table that the owners have filled.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from jax_norm._backends.codegen.buffers import Role
 from jax_norm._backends.codegen.expressions import Source, expression, literal, type_of, unrounded
@@ -14,7 +14,7 @@ from jax_norm._backends.slab import pooling
 from jax_norm._backends.slab.carry import SPARE_BYTES, Carried, choose_carried
 from jax_norm._backends.slab.spec import STREAMED, SlabSpec
 from jax_norm._region.program import POOLS, Span
-from jax_norm._region.windows import WINNERS
+from jax_norm._region.windows import POOLED
 
 _KERNEL = "jax_norm::slab::kernel<jax_norm::region::Op>"
 _SYMBOL = "_ZN8jax_norm4slab6kernelINS_6region2OpEEEvNT_4ArgsENS0_4PlanEPv"
@@ -35,7 +35,7 @@ namespace jax_norm::region {{
 struct Op : SlabBase<slab::Variant<{variant}>, {base}> {{
 using SlabBase::SlabBase;
 static constexpr int kValuesKept = {values_kept};
-static constexpr bool kPools = {pools};
+static constexpr bool kOwnFirstPass = {has_cells}, kOwnSecondPass = {has_windows};
 {members}
 
 __device__ static bool has_late(Fusion) {{ return {has_late}; }}
@@ -82,8 +82,12 @@ __device__ void apply(Fusion, SharedAddress tile, SharedAddress late_tile, Place
 {apply}
 }}
 
-__device__ __forceinline__ void pool(const slab::Walk& walk) const {{
-{pool}
+__device__ __forceinline__ void first_pass(const slab::Walk& walk) {{
+{first_pass}
+}}
+
+__device__ __forceinline__ void second_pass(const slab::Walk& walk) const {{
+{second_pass}
 }}
 }};
 
@@ -98,18 +102,20 @@ def source_of(spec: SlabSpec) -> Source:
     begin = [*op.derive(waiting=False), *op.share(0, first), *gap_clearing(spec.buffers)]
     derive = [*op.derive(waiting=True)]
     prepare = [*derive, *op.share(1, [number for number in second if number not in first])]
-    parts = {
+    parts: dict[str, Iterable[str]] = dict.fromkeys(
+        ("accumulate", "apply", "first_pass", "second_pass"), ()
+    )
+    parts |= {
         "maps": [*map_definitions(spec.buffers), *pooling.definition(spec)],
         "fetch": op.fetch(late=False),
         "fetch_late": op.fetch(late=True),
         "prefetch": op.prefetch(),
         "load": op.load(),
         "begin": begin,
-        "accumulate": op.first_pass() if spec.pairs else [],
+        "first_pass" if spec.has_cells else "accumulate": op.first_pass() if spec.pairs else [],
         "set_totals": [] if spec.applies else derive,
         "prepare": prepare if spec.applies else [],
-        "apply": op.second_pass() if spec.applies and not spec.pools else [],
-        "pool": pooling.pass_over_windows(spec, op.at_each_tap()) if spec.pools else [],
+        "second_pass" if spec.windows else "apply": op.second_pass() if spec.applies else [],
         "members": op.members,
     }
     variant = element, element, spec.vector_size, spec.planar or spec.vector_size == 1, spec.ragged
@@ -120,7 +126,8 @@ def source_of(spec: SlabSpec) -> Source:
         real=type_of(spec.arithmetic),
         base=", ".join(map(str, base)),
         values_kept=len(first),
-        pools=literal(spec.pools),
+        has_cells=literal(spec.has_cells),
+        has_windows=literal(bool(spec.windows)),
         has_late=literal(bool(spec.slots(late=True)[0])),
         **{name: "\n".join(lines) for name, lines in parts.items()},
     )
@@ -215,9 +222,6 @@ class _Op:
         policy = "later_use()" if self.spec.pools else "policy"  # No tile serves the windows.
         for number, slot in self.spec.slots(late)[0].items():
             yield f"fetch_{self._method(number)}(fusion, {number}, {slot}, tile, at, {policy});"
-        for number, buffer in () if late else self.spec.with_role(Role.POOLED).items():
-            if buffer.name != WINNERS:
-                yield pooling.gradient_call(self.spec, "prefetch_pooled", number, "at")
 
     def prefetch(self) -> Iterator[str]:
         for number in self.spec.with_role(Role.INPUT):
@@ -238,21 +242,28 @@ class _Op:
             before.append("Values to_carry;")
             step.append(f"to_carry[i] = v{self.carried.node};")
             after.append(f"if (carries) {self._write_carried(self.carried)}")
-        yield from [*before, *self._loop(spec.passes[0], step, writes=not spec.applies), *after]
+        loop = self._loop(spec.passes[0], step, writes=not spec.applies, at_taps=spec.has_cells)
+        yield from (
+            pooling.pass_over_cells(spec, True, loop)
+            if spec.has_cells
+            else [*before, *loop, *after]
+        )
 
     def second_pass(self) -> Iterator[str]:
+        spec, nodes = self.spec, self.spec.passes[1]
         if self.carried:
             short = self._loop(self.carried.second_pass, reads_carried=True)
             yield from ["if (carried) {", *short, "return; }"]
-        yield from self._loop(self.spec.passes[1])
-
-    def at_each_tap(self) -> Iterator[str]:
-        (value, *_) = (self.spec.outputs[n] for n in self.spec.with_role(Role.POOLED_OUTPUT))
-        yield "Values taps;"
-        yield from self._loop(
-            self.spec.passes[1], [f"taps[i] = {self._name(value)};"], read=self._read_loaded
-        )
-        yield "pooled.add(first + t, taps);"
+        if spec.pools:
+            value = self._name(spec.outputs[spec.number_of(POOLED)])
+            loop = self._loop(nodes, [f"taps[i] = {value};"], at_taps=True)
+            yield from pooling.pass_over_windows(
+                spec, ["Values taps;", *loop, "pooled.add(first + t, taps);"]
+            )
+        elif spec.has_cells:
+            yield from pooling.pass_over_cells(spec, False, self._loop(nodes, at_taps=True))
+        else:
+            yield from self._loop(nodes)
 
     def _loop(
         self,
@@ -260,11 +271,12 @@ class _Op:
         step: Sequence[str] = (),
         writes: bool = True,
         reads_carried: bool = False,
-        read: Callable[[int, str], tuple[str, str]] | None = None,
+        at_taps: bool = False,
     ) -> Iterator[str]:
         """Computes those nodes for each element of a vector, followed by the lines of `step`."""
+        read = functools.partial(pooling.read_loaded, self.spec) if at_taps else self._read
         reads = {
-            n: (read or self._read)(self.spec.number_of(self.nodes[n].param), f"in{n}")
+            n: read(self.spec.number_of(self.nodes[n].param), f"in{n}")
             for n in numbers
             if self.nodes[n].op == "operand" and self.nodes[n].span > Span.ROW
         }
@@ -314,9 +326,6 @@ class _Op:
 
     def _read(self, number: int, name: str) -> tuple[str, str]:
         """Returns the line that reads a buffer's vector, and the expression for its element i."""
-        if self.spec.buffers[number].role == Role.POOLED:
-            call = pooling.gradient_call(self.spec, "read_pooled", number, "at", name)
-            return f"Values {name}; {call}", f"{name}[i]"
         assert self.spec.buffers[number].role in STREAMED
         is_late = self.spec.is_late(number)
         place = f"{self.spec.slots(is_late)[0][number]}, {'late_tile' if is_late else 'tile'}, at"
@@ -324,10 +333,6 @@ class _Op:
         if self.spec.buffers[number].role == Role.BITS:
             return f"const unsigned {name} = {call});", f"{name} >> i & 1"
         return f"Values {name}; {call}, {name});", f"{name}[i]"
-
-    def _read_loaded(self, number: int, name: str) -> tuple[str, str]:
-        kind = type_of(self.spec.buffers[number].dtype)
-        return f"Values {name}; widen<{kind}>(loaded{number}[t].words, {name});", f"{name}[i]"
 
     def _method(self, number: int) -> str:
         buffer = self.spec.buffers[number]

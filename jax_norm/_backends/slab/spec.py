@@ -62,6 +62,11 @@ class SlabSpec(BaseSpec):
         """Whether its second pass goes over windows, and not over tiles."""
         return bool(self.with_role(Role.POOLED_OUTPUT))
 
+    @property
+    def has_cells(self) -> bool:
+        """Whether it has a pooled gradient, so that both its passes go over cells."""
+        return bool(self.with_role(Role.POOLED))
+
     @functools.cached_property
     def reductions(self) -> list[int]:
         return self.program.nodes_with_op(*REDUCTIONS)
@@ -129,7 +134,7 @@ class SlabSpec(BaseSpec):
         sizes = {
             number: max(self.elements(number) * buffer.dtype.itemsize, 4)
             for number, buffer in self.with_role(*STREAMED).items()
-            if self.is_late(number) == late and not (late and self.pools)
+            if self.is_late(number) == late and not (late and self.windows)
         }
         slots, total = {}, 0
         for number in sorted(sizes, key=lambda number: -sizes[number]):

@@ -105,15 +105,16 @@ class SlabBase : public Variant {
 
   // Pooling. W is a kind of Windows.
 
-  // Calls visit(window) for the thread's share of its sample's windows.
-  template <class W, class Visit>
+  // Calls visit(window) for the thread's share of its sample's windows. A first pass starts at the
+  // end, as it does with tiles.
+  template <class W, bool kIsFirstPass, class Visit>
   __device__ __forceinline__ void each_window(const slab::Walk& walk, Visit visit) const {
     if (walk.tiles == 0) return;
     const uint32_t outer = plan_.shape.outer, count = outer / W::kPositions * W::kToCover;
     const uint32_t rows = plan_.blocks_per_slab * plan_.layers * plan_.warp_rows;
 #pragma unroll 1
     for (uint32_t window = outer - 1 - walk.first_outer; window < count; window += rows) {
-      visit(walk.sample * count + window);
+      visit(walk.sample * count + (kIsFirstPass ? count - 1 - window : window));
     }
   }
 
@@ -132,43 +133,19 @@ class SlabBase : public Variant {
     if (result.exists) largest.write_winners(data<uint8_t>(buffer) + result.offset);
   }
 
-  template <class T, class W>
-  __device__ void prefetch_pooled(int buffer, int winners, Place at) const {
-    const auto window = W::template window_with<V>(at.offset, 0);
-    if (!window.exists) return;
-    input<T, V>(buffer, 0).prefetch_to_l2(window.offset);
-    if (winners >= 0) input<uint8_t, V>(winners, 0).prefetch_to_l2(window.offset);
+  __device__ unsigned load_bits(int buffer, int64_t offset) const {
+    return __ldg(data<uint8_t>(buffer) + byte_of({offset, 0, 0}));
   }
 
-  // Sums a pooled gradient over the windows that have the vector. If `winners` is a buffer, each
-  // counts only for the elements that have won it.
-  template <class T, class W>
-  __device__ void read_pooled(int buffer, int winners, Place at, Values& values) const {
-    Vector<T, V> gradients[W::kOverlap];
-    Vector<uint8_t, V> taps[W::kOverlap];
-    const auto load_all = [&](bool is_aligned) __attribute__((always_inline)) {
+  // With kIsMean, the array has one value for each image, which all of its windows share.
+  template <bool kIsMean, class T, class W, bool kHasWinners>
+  __device__ void load_gradient(int buffer, int winners, uint32_t cell, int channel,
+                                bool is_aligned,
+                                CellGradient<T, V, W, kHasWinners>& gradient) const {
 #pragma unroll
-      for (int k = 0; k < W::kOverlap; ++k) {
-        const auto window = W::template window_with<V>(at.offset, k);
-        if (!window.exists) continue;
-        gradients[k] = load<V>(data<T>(buffer) + window.offset, is_aligned);
-        if (winners >= 0) taps[k] = load<V>(data<uint8_t>(winners) + window.offset, is_aligned);
-      }
-    };
-    args_.aligned ? load_all(true) : load_all(false);
-#pragma unroll
-    for (int i = 0; i < V; ++i) values[i] = 0;
-#pragma unroll
-    for (int k = 0; k < W::kOverlap; ++k) {
-      const auto window = W::template window_with<V>(at.offset, k);
-      if (!window.exists) continue;
-      Values terms;
-      widen<T>(gradients[k].words, terms);
-#pragma unroll
-      for (int i = 0; i < V; ++i) {
-        const uint32_t differences = taps[k].words[i / 4] ^ window.tap * 0x01010101u;
-        if (winners < 0 || (differences & 0xffu << i % 4 * 8) == 0) values[i] += terms[i];
-      }
+    for (int which = 0; which < W::kOverlap; ++which) {
+      const auto window = kIsMean ? W::image_of(cell, channel) : W::reaching(cell, which, channel);
+      gradient.load_window(which, data<T>(buffer), data<uint8_t>(winners), window, is_aligned);
     }
   }
 

@@ -1,8 +1,9 @@
 // Pooling after a slab's norm. jax_norm/_region/windows.py defines the terms.
 //
-// Forward's second pass goes from window to window, and computes the region at each tap. Backward
-// goes through x as usual, and collects each element's gradient from the windows that have it.
-// Both read from global memory, because a position's neighbours lie in other threads' tiles.
+// Forward's second pass goes from window to window, and computes the region at each tap. Both of
+// backward's passes go from *cell* to cell: those are boxes of one stride along each axis, whose
+// positions get their gradients from the same few windows. All of these passes read from global
+// memory, because a position's neighbours would lie in other threads' tiles.
 #pragma once
 
 #include "device/parts/elementwise.cuh"
@@ -22,6 +23,11 @@ struct WindowAxis {
 
   // The most windows that have one position.
   constexpr int overlap() const { return (window + stride - 1) / stride; }
+
+  // Its cells, as windows that do not overlap. It leaves out those that are all padding.
+  constexpr WindowAxis cells() const {
+    return {size, stride, stride, before % stride, (size + before % stride + stride - 1) / stride};
+  }
 };
 
 // x is channels-last, and consists of *images*, which each have these axes.
@@ -31,11 +37,12 @@ struct Windows {
   static constexpr uint32_t kPositions = (kAxes.size * ...), kTaps = (kAxes.window * ...);
   static constexpr uint32_t kToCover = (kAxes.to_cover() * ...), kOverlap = (kAxes.overlap() * ...);
 
+  using Cells = Windows<kChannels, kAxes.cells()...>;
+
   // An element of x, or of the pooled array. Its offset means nothing unless it exists.
   struct Element {
     int64_t offset;
     bool exists;
-    int tap;
   };
 
   // `window` counts the kToCover windows of each image.
@@ -57,20 +64,29 @@ struct Windows {
     return pooled.in_image(window, channel);
   }
 
-  // One of the kOverlap windows that may have x's vector of V elements, and its tap there.
-  template <int V>
-  __device__ static Element window_with(int64_t offset, uint32_t which) {
-    const uint32_t vector = static_cast<uint64_t>(offset) / V;
-    uint32_t position = vector / (kChannels / V);
-    Digits pooled, tap;
+  __device__ static Element image_of(uint32_t window, int channel) {
+    return Digits{}.in_image(window / kToCover, channel);
+  }
+
+  // One of the kOverlap windows that reach into a cell.
+  __device__ static Element reaching(uint32_t cell, uint32_t which, int channel) {
+    Digits pooled;
     each_axis([&](WindowAxis axis) {
-      const uint32_t padded = position % axis.size + axis.before, back = which % axis.overlap();
-      pooled.add(padded / axis.stride - back, axis.count);
-      tap.add(padded % axis.stride + back * axis.stride, axis.window);
-      position /= axis.size, which /= axis.overlap();
+      const uint32_t cells = axis.cells().count;
+      pooled.add(cell % cells + axis.before / axis.stride - which % axis.overlap(), axis.count);
+      cell /= cells, which /= axis.overlap();
     });
-    const Element found = pooled.in_image(position, vector % (kChannels / V) * V);
-    return {found.offset, found.exists && tap.are_in_range, static_cast<int>(tap.number)};
+    return pooled.in_image(cell, channel);
+  }
+
+  // The tap that a cell's position is in that window, or -1 if the window ends before it.
+  __device__ static int tap_at(uint32_t position, uint32_t which) {
+    Digits tap;
+    each_axis([&](WindowAxis axis) {
+      tap.add(position % axis.stride + which % axis.overlap() * axis.stride, axis.window);
+      position /= axis.stride, which /= axis.overlap();
+    });
+    return tap.are_in_range ? tap.number : -1;
   }
 
  private:
@@ -133,6 +149,38 @@ struct WindowMax {
 #pragma unroll
     for (int i = 0; i < V; ++i) reinterpret_cast<uint8_t*>(&bits)[i] = winners[i];
     *reinterpret_cast<BitsOf<V>*>(to) = bits;
+  }
+};
+
+// The gradients of the windows that reach into one cell.
+template <class T, int V, class W, bool kHasWinners>
+struct CellGradient {
+  Vector<T, V> gradients[W::kOverlap] = {};
+  Vector<uint8_t, V> winners[W::kOverlap] = {};
+
+  __device__ void load_window(int which, const T* all, const uint8_t* all_winners,
+                              typename W::Element window, bool is_aligned) {
+    if (!window.exists) return;
+    gradients[which] = load<V>(all + window.offset, is_aligned);
+    if (kHasWinners) winners[which] = load<V>(all_winners + window.offset, is_aligned);
+  }
+
+  // Sums them for one of the cell's positions. A maximum's counts only where that has won.
+  __device__ void at(int position, Real (&sums)[V]) const {
+#pragma unroll
+    for (int which = 0; which < W::kOverlap; ++which) {
+      const int tap = W::tap_at(position, which);
+      if (which > 0 && tap < 0) continue;
+      Real terms[V];
+      widen<T>(gradients[which].words, terms);
+#pragma unroll
+      for (int i = 0; i < V; ++i) {
+        const uint32_t differences = winners[which].words[i / 4] ^ tap * 0x01010101u;
+        const bool has_won = !kHasWinners || (differences & 0xffu << i % 4 * 8) == 0;
+        if (which == 0) sums[i] = has_won ? terms[i] : 0;
+        if (which > 0 && has_won) sums[i] += terms[i];
+      }
+    }
   }
 };
 

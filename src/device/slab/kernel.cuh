@@ -33,8 +33,8 @@
 //   prepare()             Runs before the second pass.
 //   apply()               The second pass: writes one vector of each result. `carried` says whether
 //                         accumulate() was told so for this tile. It is false beside a late input.
-//   kPools, pool(walk)    If that is true, this is the second pass, and no tiles are fetched for
-//   it.
+//   kOwnFirstPass, first_pass(walk), kOwnSecondPass, second_pass(walk)
+//                         An Op may make a whole pass by itself, and then gets no tiles for it.
 #pragma once
 
 #include "device/parts/grid_barrier.cuh"
@@ -85,13 +85,17 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
 
     // Loads return in order, so the few parameters are requested before the tiles.
     if (channels.is_owner()) op.load_channel(channels.index());
-    if (reduces) passes.start_first();
-    if (plan.mode == Mode::kApply && !Op::kPools) passes.start_second();
+    if (reduces && !Op::kOwnFirstPass) passes.start_first();
+    if (plan.mode == Mode::kApply && !Op::kOwnSecondPass) passes.start_second();
     op.begin(channels);
 
     Partial totals[Op::kPairs] = {};
     if (reduces) {
-      passes.finish_first();
+      if constexpr (Op::kOwnFirstPass) {
+        op.first_pass(walk);
+      } else {
+        passes.finish_first();
+      }
       each_pair([&](int pair) {
         totals[pair] = channels.merge_block(op, pair);
         if (plan.blocks_per_slab > 1) channels.post(round, pair, totals[pair]);
@@ -104,7 +108,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
       } else {
         __syncthreads();  // Either way, the ring is free again.
       }
-      if (!Op::kPools) passes.start_second();
+      if (!Op::kOwnSecondPass) passes.start_second();
     }
     if (plan.blocks_per_slab > 1 && plan.mode != Mode::kApply && plan.mode != Mode::kPool) {
       if (plan.mode == Mode::kReduce) return;
@@ -124,8 +128,8 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
     }
     if (applies) {
       op.prepare(channels);
-      if constexpr (Op::kPools) {
-        op.pool(walk);
+      if constexpr (Op::kOwnSecondPass) {
+        op.second_pass(walk);
       } else {
         passes.finish_second();
       }

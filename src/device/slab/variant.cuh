@@ -16,7 +16,7 @@ struct Variant {
   static constexpr bool kCoarse = kVectorSize == 8 && kIsSame<Y, bfloat16>;  // See coarse_tanh().
   static constexpr int kChannels = kPlanar ? 1 : kVectorSize;                // In one vector.
   static constexpr int kValuesKept = 3;  // A mean, a gain and a bias. An Op may have its own.
-  static constexpr bool kPools = false;
+  static constexpr bool kOwnFirstPass = false, kOwnSecondPass = false;
 
   __device__ static constexpr int channel_of(int element) { return kPlanar ? 0 : element; }
 };

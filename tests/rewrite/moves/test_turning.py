@@ -82,20 +82,26 @@ def test_a_kernel_with_no_tile_leaves_the_transpose_to_xla():
     assert kernels == 2 and "transpose" in left
 
 
+def by_hand(x, scale):
+    y = (x - x.mean(1, keepdims=True)) * jax.lax.rsqrt(x.var(1, keepdims=True) + 1e-5)
+    return y * scale.reshape(-1, *[1] * (x.ndim - 2))
+
+
 @pytest.mark.parametrize("shape", [(2, 48, 4, 16), (3, 24, 64)])
 def test_a_norm_over_another_axis(platform, shape):
-    def by_hand(x, scale):
-        y = (x - x.mean(1, keepdims=True)) * jax.lax.rsqrt(x.var(1, keepdims=True) + 1e-5)
-        return y * scale.reshape(-1, *[1] * (x.ndim - 2))
-
-    def ours(x, scale):
-        return jax_norm.layer_norm(x, scale, axis=1)
-
     arrays = draw(shape, shape[1:2])
-    for function in (by_hand, ours):
-        assert moved_in(jax_norm.accelerate(function), *arrays) == [(1, 1)]
+    assert moved_in(jax_norm.accelerate(by_hand), *arrays) == [(1, 1)]
     as_written.check(by_hand, *arrays)
-    np.testing.assert_allclose(jax_norm.fuse(ours)(*arrays), by_hand(*arrays), atol=1e-5)
+
+
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_our_own_norm_over_another_axis(backend):
+    ours = jax_norm.fuse(lambda x, scale: jax_norm.layer_norm(x, scale, axis=1))
+    arrays = draw((2, 48, 4, 16), (48,))
+    assert moved_in(ours, *arrays) == [(1, 1)]
+    check(lambda _, *arrays: by_hand(*arrays), *arrays, program=ours)
+    text = jax.jit(jax.grad(lambda *arrays: ours(*arrays).sum())).lower(*arrays).as_text()
+    assert text.count("@jax_norm_row_region") == 2 * (backend == "gpu")
 
 
 def test_a_softmax(platform):
