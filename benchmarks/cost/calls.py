@@ -16,20 +16,20 @@ from benchmarks.regions.neighbours import plain
 MOST_ELEMENTS = 2**26
 DTYPES = ("bfloat16", "float16", "float32")
 
-# Each takes the norm, x of (samples, positions, channels), and a second array of the same type.
+# Each takes the norm, x of (samples, positions, channels), and perhaps a second array like x.
 NEIGHBOURS: dict[str, Callable[..., Any]] = {
-    "alone": lambda norm, x, _: norm(x),
-    "GELU after": lambda norm, x, _: jax.nn.gelu(norm(x)),
-    "add before": lambda norm, x, other: (norm(x + other), x + other),
+    "alone": lambda norm, x: norm(x),
+    "GELU after": lambda norm, x: jax.nn.gelu(norm(x)),
+    "residual before": lambda norm, x, other: (norm(total := x - other), total),
     "gate after": lambda norm, x, other: norm(x) * jax.nn.silu(other),
     "add and ReLU after": lambda norm, x, other: jax.nn.relu(norm(x) + other),
     "concatenate before": lambda norm, x, other: norm(jnp.concatenate([x, other], 1)),
-    "slice before": lambda norm, x, _: norm(x[:, x.shape[1] // 2 :]),
-    "positions first after": lambda norm, x, _: norm(x).swapaxes(0, 1),
-    "positions last after": lambda norm, x, _: norm(x).swapaxes(1, 2),
-    "pad after": lambda norm, x, _: jnp.pad(norm(x), [(0, 0), (0, 1), (0, 0)]),
-    "max pool after": lambda norm, x, _: nn.max_pool(norm(x), (3,), (2,), "SAME"),
-    "mean after": lambda norm, x, _: jax.nn.silu(norm(x)).mean(1),
+    "slice before": lambda norm, x: norm(x[:, x.shape[1] // 2 :]),
+    "positions first after": lambda norm, x: norm(x).swapaxes(0, 1),
+    "positions last after": lambda norm, x: norm(x).swapaxes(1, 2),
+    "pad after": lambda norm, x: jnp.pad(norm(x), [(0, 0), (0, 1), (0, 0)]),
+    "max pool after": lambda norm, x: nn.max_pool(norm(x), (3,), (2,), "SAME"),
+    "mean after": lambda norm, x: jax.nn.silu(norm(x)).mean(1),
 }
 _SOFTMAXES = ("softmax", "cross_entropy")
 
@@ -62,19 +62,23 @@ class Call(NamedTuple):
     def channels(self) -> int:
         return self.shape[self.mapped :][self.axis]
 
+    @property
+    def others_like_x(self) -> int:
+        return NEIGHBOURS[self.neighbours].__code__.co_argcount - 2 if self.neighbours else 0
+
     def types(self) -> tuple[Any, Any]:
         """Those of x, and of a tuple of the other arrays."""
         x, parameter = (
             jax.ShapeDtypeStruct(self.shape, self.dtype),
             jax.ShapeDtypeStruct((self.channels,), "f4"),
         )
-        return x, (*[x] * bool(self.neighbours), *[parameter] * 2 * self.has_parameters)
+        return x, (*[x] * self.others_like_x, *[parameter] * 2 * self.has_parameters)
 
     def function(self, implementation: str | None) -> Callable[[jax.Array, Any], Any]:
         """Takes x, and the tuple of the other arrays."""
         run = self._as_written() if self.neighbours else self._public(implementation)
         run = (
-            jax.vmap(run, (0, (*[0] * bool(self.neighbours), *[None] * 2 * self.has_parameters)))
+            jax.vmap(run, (0, (*[0] * self.others_like_x, *[None] * 2 * self.has_parameters)))
             if self.mapped
             else run
         )
@@ -90,7 +94,8 @@ class Call(NamedTuple):
             return -jnp.take_along_axis(jax.nn.log_softmax(x.astype(jnp.float32)), labels, -1)
 
         def run(x: jax.Array, others: Any) -> Any:
-            return NEIGHBOURS[self.neighbours](lambda x: norm(x, others[1:]), x, others[0])
+            like_x, parameters = others[: self.others_like_x], others[self.others_like_x :]
+            return NEIGHBOURS[self.neighbours](lambda x: norm(x, parameters), x, *like_x)
 
         return run
 
@@ -130,6 +135,25 @@ def draw_calls(seed: int) -> Iterator[Call]:
             if call.norm in ("layer", "rms") and rng.random() < 0.5:
                 call = call._replace(norm=str(rng.choice(_SOFTMAXES)), has_parameters=False)
         yield call._replace(neighbours="alone") if call.norm == "cross_entropy" else call
+
+
+def draw_layers(seed: int) -> Iterator[Call]:
+    """Draws the large, well-aligned calls that models have, and that `draw_calls` rarely hits."""
+    rng = np.random.default_rng([seed, 2])
+    while True:
+        norm = str(rng.choice(["batch", "batch", "group", "layer", "layer", "rms", *_SOFTMAXES]))
+        channels = 32 * round(2 ** rng.uniform(1, 5 if norm in ("batch", "group") else 8))
+        positions = 8 * round(2 ** rng.uniform(2, 9))
+        samples = round(2 ** rng.uniform(22, 26) / (positions * channels))
+        if samples > 1 and samples * positions * channels <= MOST_ELEMENTS:
+            yield Call(
+                norm,
+                (samples, positions, channels),
+                "bfloat16" if rng.random() < 0.8 else "float32",
+                groups=32 * (norm == "group"),
+                has_parameters=norm not in _SOFTMAXES,
+                neighbours="alone" if norm == "cross_entropy" else str(rng.choice([*NEIGHBOURS])),
+            )
 
 
 def draw_bare_calls(seed: int) -> Iterator[Call]:

@@ -78,6 +78,10 @@ def measure(prepared: list[tuple[bool, list[timing.Workload]]]) -> list[tuple[bo
     return [(is_kernel, own) for (is_kernel, _), own in zip(prepared, times, strict=True)]
 
 
+def is_slower(ours: Any, xla: Any) -> Any:
+    return ours > 1.05 * xla + 1
+
+
 def report(rows: Sequence[Row], count: int) -> None:
     """`rows` has those of the `count` calls that differ from XLA's own program."""
     timing.print_header("call", "path", "jax_norm", "XLA", "XLA / jax_norm")
@@ -85,7 +89,7 @@ def report(rows: Sequence[Row], count: int) -> None:
         path = "kernel" if is_kernel else "JAX"
         timing.print_row(call, path, f"{ours:.1f}", f"{xla:.1f}", f"{xla / ours:.2f}")
     speedups = [xla / ours for *_, ours, xla in rows] + [1] * (count - len(rows))
-    slower = sum(ours > 1.05 * xla + 1 for *_, ours, xla in rows)
+    slower = sum(is_slower(ours, xla) for *_, ours, xla in rows)
     print(
         f"\n{count} calls, {sum(row.is_kernel for row in rows)} on the kernels: "
         f"{statistics.geometric_mean(speedups):.2f}x XLA in geometric mean. "

@@ -10,12 +10,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jax_norm
 from benchmarks import timing, workers
 from benchmarks.regions.activations import ACTIVATION_TABLES
 from benchmarks.regions.moves import MOVES
 from benchmarks.regions.neighbours import FLOAT64, GROUPS, TABLES, Region, plain
+from jax_norm._cost.decision import Estimate
+from jax_norm._primitive import marker
+from jax_norm._rewrite.graph import all_eqns
+from jax_norm._rewrite.weigh import estimate_of
 
 ALL_TABLES = TABLES | {"moves": MOVES, "float64": FLOAT64} | ACTIVATION_TABLES
 REGIONS = {name: region for table in ALL_TABLES.values() for name, region in table.items()}
@@ -88,6 +93,23 @@ def _draw(seed: int, shape: tuple[int, ...], dtype: Any) -> jax.Array:
     return values > -1.28 if dtype == jnp.bool_ else values.astype(dtype)
 
 
+def estimate(region: Region) -> Estimate:
+    """Returns the cost model's, which is always for both directions."""
+    with jax.enable_x64(region.dtype == jnp.float64):
+        eqns = all_eqns(jax.make_jaxpr(ours(region))(*region.types()).jaxpr)
+        return Estimate(*np.sum([estimate_of(e) for e in eqns if e.primitive is marker.primitive], 0))
+
+
+def report_estimates(times: dict[Any, float], names: list[str]) -> None:
+    measured = {name: (times[name, "jax_norm"], times[name, "XLA"]) for name in names}
+    ratios = [np.divide(estimate(REGIONS[name]), measured[name]) for name in names]
+    ours, theirs = np.exp(np.abs(np.log(ratios)).mean(0)) - 1
+    print(
+        f"\nIn geometric mean over {len(names)} regions, the cost model's estimates are off by "
+        f"{ours:.0%} for jax_norm, and by {theirs:.0%} for XLA."
+    )
+
+
 def report(regions: dict[str, Region], times: dict[Any, float], peers: list[str]) -> None:
     peers = [peer for peer in peers if any((name, peer) in times for name in regions)]
     timing.print_header("region", "x", "floor", *peers, "jax_norm / floor", "XLA / jax_norm")
@@ -129,3 +151,5 @@ def main(options: argparse.Namespace) -> None:
     for title, regions in tables.items():
         print(f"\n{title}\n")
         report(regions, times, [*peers])
+    if both_ways := [name for name in names if REGIONS[name].passes[1] is not None]:
+        report_estimates(times, both_ways)

@@ -4,7 +4,9 @@ import dataclasses
 import enum
 from typing import NamedTuple
 
-from jax_norm._cost.estimates import LAUNCH, RowSizes, SlabSizes, SoftmaxSizes
+from jax_norm._cost import profile
+from jax_norm._cost.estimates import on_kernels, on_xla
+from jax_norm._cost.work import RowSizes, SlabSizes, Work
 from jax_norm._region.region import Implementation
 
 XLA_IS_FASTER = "XLA is faster for this shape"
@@ -17,8 +19,14 @@ use_cost_model = True
 # With no gradient, XLA is as fast as the kernels up to so many elements, by its number of launches.
 SMALL_ELEMENTS = {1: 2**22, 2: 2**16}
 
-# Both estimates can be off. The kernels must win by this share of their time beyond a small call's.
-_DOUBT, _SMALL_CALL_MICROSECONDS = 0.12, 8.0
+# A softmax must have more elements, or XLA's further passes find them in L2, and longer rows.
+_SMALL_SOFTMAX, _NARROW_SOFTMAX = 2**22, 32
+
+# Both estimates can be off, so the kernels must win by this factor, give or take a microsecond.
+MARGIN, TIE_MICROSECONDS = 1.12, 1.0
+
+# The kernels clearly lose if they take so many times XLA's time, and so much more.
+_CLEAR_LOSS, _CLEAR_LOSS_MICROSECONDS = 1.5, 10.0
 
 
 class Occasion(enum.Enum):
@@ -26,6 +34,7 @@ class Occasion(enum.Enum):
 
     CALL = enum.auto()  # A public function is called.
     FUSION = enum.auto()  # The rewriter is about to give it its neighbours.
+    FUSED = enum.auto()  # It has them.
     UNSEEN = enum.auto()  # It waited for a rewriter, which did not reach it. The kernels take it.
     LOWERING = enum.auto()  # Only now is a device's shard known, and whether a gradient is taken.
 
@@ -36,7 +45,7 @@ class Case:
 
     Attributes:
       obstacle: What no kernel can take, if anything.
-      sizes: The norm for the estimates, or None if XLA is always far slower, as with dropout.
+      work: What the estimates go by, or None if XLA is always far slower, as with dropout.
       may_be_rows: Whether a group norm's operands would stay small on the row kernels.
       xla_launches: While lowering a call that serves no gradient: XLA's launches for it, if few.
     """
@@ -44,7 +53,7 @@ class Case:
     occasion: Occasion
     implementation: Implementation
     obstacle: str | None = None
-    sizes: SlabSizes | RowSizes | SoftmaxSizes | None = None
+    work: Work | None = None
     has_given_statistics: bool = False
     may_be_rows: bool = False
     elements: int = 0
@@ -58,6 +67,18 @@ class Decision(NamedTuple):
     as_rows: bool = False  # Whether a group or instance norm runs on the row kernels.
 
 
+class Estimate(NamedTuple):
+    """The microseconds for forward and backward."""
+
+    kernels: float
+    xla: float
+
+    @classmethod
+    def of(cls, work: Work) -> "Estimate":
+        own = profile.current()
+        return cls(*(side(work, own.gpu).microseconds(own) for side in (on_kernels, on_xla)))
+
+
 def decide(case: Case) -> Decision:
     """Returns the norm's path. Raises if "cuda" demands what no kernel does."""
     if case.implementation == "xla":
@@ -67,40 +88,34 @@ def decide(case: Case) -> Decision:
     if case.obstacle:
         return Decision(f"no kernel for {case.obstacle}")
 
-    sizes, rows = case.sizes, _as_rows(case)
+    work, as_rows = case.work, _suits_rows(case)
     if case.implementation or case.occasion == Occasion.UNSEEN:
-        return Decision(None, rows is not None)
-    if isinstance(sizes, SoftmaxSizes):
-        return Decision(XLA_IS_FASTER if use_cost_model and sizes.suits_xla() else None)
-    if case.occasion == Occasion.LOWERING:
-        if use_cost_model and sizes and _xla_is_much_faster(sizes):
-            return Decision(XLA_IS_FASTER)
-        is_small = case.xla_launches and case.elements <= SMALL_ELEMENTS[case.xla_launches]
-        return Decision(SMALL_CALL if is_small else None)
+        return Decision(None, as_rows)
     if use_cost_model and case.occasion == Occasion.FUSION and case.has_given_statistics:
         return Decision(GIVEN_STATISTICS)
-    if use_cost_model and sizes and _xla_is_faster(sizes, rows or sizes, case.occasion):
+    work = dataclasses.replace(work, as_rows=True) if work and as_rows else work
+    if use_cost_model and work and _xla_is_faster(work, case.occasion):
         return Decision(XLA_IS_FASTER)
-    return Decision(None, rows is not None)
+    is_small = case.xla_launches and case.elements <= SMALL_ELEMENTS[case.xla_launches]
+    return Decision(SMALL_CALL) if is_small else Decision(None, as_rows)
 
 
-def _as_rows(case: Case) -> RowSizes | None:
-    """Returns a group norm's sizes on the row kernels, if those can run it and are faster."""
-    slabs = case.sizes
-    if not (case.may_be_rows and isinstance(slabs, SlabSizes) and (rows := slabs.as_rows())):
-        return None
-    if not use_cost_model:
-        return None if rows.spreads else rows
-    return rows if rows.on_kernels() < slabs.on_kernels() else None
+def _suits_rows(case: Case) -> bool:
+    """Returns whether the row kernels can run a group norm, and are faster than the slab kernels."""
+    work = case.work
+    if not (case.may_be_rows and work and isinstance(work.sizes, SlabSizes)):
+        return False
+    rows = work.sizes.as_rows()
+    if rows is None or not use_cost_model:
+        return rows is not None and not rows.spreads
+    return Estimate.of(dataclasses.replace(work, as_rows=True)).kernels < Estimate.of(work).kernels
 
 
-def _xla_is_faster(
-    sizes: SlabSizes | RowSizes, as_run: SlabSizes | RowSizes, occasion: Occasion
-) -> bool:
-    neighbours = LAUNCH if occasion == Occasion.FUSION else 0  # XLA would need a launch for them.
-    ours = as_run.on_kernels()
-    return sizes.on_xla() + neighbours < ours + _DOUBT * max(ours - _SMALL_CALL_MICROSECONDS, 0)
-
-
-def _xla_is_much_faster(sizes: SlabSizes | RowSizes) -> bool:
-    return 1.5 * sizes.on_xla() + 10 < sizes.on_kernels()
+def _xla_is_faster(work: Work, occasion: Occasion) -> bool:
+    if work.is_softmax and isinstance(work.sizes, RowSizes):
+        if work.elements <= _SMALL_SOFTMAX or work.sizes.width <= _NARROW_SOFTMAX:
+            return True
+    kernels, xla = Estimate.of(work)
+    if occasion in (Occasion.FUSION, Occasion.LOWERING):  # These see only a part of the work.
+        return kernels > _CLEAR_LOSS * xla + _CLEAR_LOSS_MICROSECONDS
+    return MARGIN * kernels > xla + TIE_MICROSECONDS

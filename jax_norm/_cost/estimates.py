@@ -1,161 +1,159 @@
-"""The cost model's estimates of what a norm takes on the kernels, and under XLA.
+"""Estimates a region's time on the kernels and under XLA, forward and backward together.
 
-Times are microseconds for forward and backward together, from bytes and launches. They are fitted
-to an H100, and every GPU gets the same choices. docs/performance.md describes the model.
+An estimate is made of named terms. Each is an amount that is counted here, times a coefficient that
+the GPU's profile has under the same name. docs/performance.md describes the model.
 """
 
-import dataclasses
 import functools
 import math
+from collections.abc import Mapping
+from typing import NamedTuple
 
+from jax_norm._cost.profile import Gpu, Profile
+from jax_norm._cost.work import RowSizes, SlabSizes, Work
 from jax_norm._runtime import extension
 
-_BYTES_PER_MICROSECOND = 3e6
-_H100 = 132, 227 << 10, 50 << 20  # Multiprocessors, shared memory, L2.
-
-LAUNCH = 2.0
-
-# XLA needs about four short launches for a norm of plain rows, and otherwise about eight.
-_FEW_LAUNCHES, _MANY_LAUNCHES = 5.5, 11.0
-
-# XLA reduces up to so many values in a plain loop, which needs no launch of its own.
-_LOOPED_VALUES = 32
-
-# XLA sums a column of up to so many rows in one short launch.
-_SHORT_COLUMN = 512
-
-# A row kernel's thread has so many elements, and its smallest block so many threads.
-_THREAD_ELEMENTS, _BLOCK_THREADS = 16, 96
+# A row kernel's thread has so many 32-bit words of a row, and its smallest block so many threads.
+_THREAD_WORDS, _BLOCK_THREADS = 16, 96
 
 # A wider row needs a cluster of blocks, and one that is wider still is read twice.
-_BLOCK_WIDTH, _CLUSTER_WIDTH = 4096, 65536
+_BLOCK_WORDS, _CLUSTER_WORDS = 4096, 65536
 
-_SMALL_SOFTMAX, _NARROW_SOFTMAX = 2**22, 32
+# The slab planner's estimate assumes that each multiprocessor gets so many bytes a microsecond.
+_PLANNERS_RATE = 22e3
 
+_WARP, _SECTOR_BYTES = 32, 32
 
-@dataclasses.dataclass(frozen=True)
-class SlabSizes:
-    """A batch, group or instance norm of (samples, outer, channels, inner)."""
+# From these sizes on, XLA spreads a reduction of columns, or of a row, over two launches.
+_LONG_COLUMN, _LONG_ROW = 2**12, 2**14
 
-    shape: tuple[int, ...]
-    itemsize: int
-    group: int
-    has_parameters: bool
-
-    def repeated(self, times: int) -> "SlabSizes":
-        return dataclasses.replace(self, shape=(times * self.shape[0], *self.shape[1:]))
-
-    def on_xla(self) -> float:
-        samples, outer, channels, inner = self.shape
-        values, is_rows = outer * inner * self.group, outer == 1 or self.group == channels
-        is_simple = values <= _LOOPED_VALUES or (is_rows and not self.has_parameters)
-        is_short = outer * inner <= 8 or (values <= _SHORT_COLUMN and not self.has_parameters)
-        launches = _FEW_LAUNCHES if is_simple else _MANY_LAUNCHES - LAUNCH * (is_rows or is_short)
-        if samples == 1 and values <= 2 * _LOOPED_VALUES:
-            launches = min(launches, _MANY_LAUNCHES - LAUNCH / 2)  # Some of them often merge.
-        return launches + _xla_over_floor(values, self.itemsize, centered=True) * self._floor
-
-    def on_kernels(self) -> float:
-        samples, _, channels, inner = self.shape
-        if not fits_a_block(self.group, inner):
-            # The split kernels read more, and XLA pools each channel's statistics between them.
-            pooling = _MANY_LAUNCHES + _floor(16 * samples * channels)
-            return 1.3 * _fused_slabs(self.shape, self.itemsize, 1) + pooling
-        total = _fused_slabs(self.shape, self.itemsize, self.group) + 0.1 * self._floor
-        if inner == 1:
-            return total + 1.0 * (channels % 4 != 0) + 0.01 * self.group
-        # A large group splits each warp's loads among many planes. Short planes waste them, and
-        # more so where they end inside a sector of 32 bytes.
-        total += (LAUNCH + self.group * (0.04 + 0.004 * self._floor)) * (self.group > 1)
-        total += (1.4 + 0.1 * self._floor) * (inner < 16)
-        total += min(24 / inner, 0.6) * self._floor * (inner * self.itemsize % 32 != 0)
-        return total + 0.6 * (samples > 1 and self.has_parameters)  # XLA sums their gradients.
-
-    def as_rows(self) -> "RowSizes | None":
-        """Returns the same norm on the row kernels, if each group's elements are adjacent."""
-        samples, outer, channels, inner = self.shape
-        if outer > 1 and self.group < channels:
-            return None
-        groups = channels // self.group
-        width, tables = outer * self.group * inner, groups * self.has_parameters
-        return RowSizes(
-            samples * groups, width, self.itemsize, True, tables, spreads=outer * inner > 1
-        )
-
-    @property
-    def _floor(self) -> float:
-        return _floor(math.prod(self.shape) * self.itemsize)
+_FULL_GPU = 2**22  # XLA's launches get longer until an array has so many elements.
 
 
-@dataclasses.dataclass(frozen=True)
-class RowSizes:
-    """A layer or RMS norm.
+class Terms(NamedTuple):
+    """The amounts that one path's time depends on.
 
     Attributes:
-      tables: The number of different rows that the scale and bias have, or 0 without them.
-      spreads: Whether XLA must first repeat each channel's parameters along those rows.
+      path: "xla", "rows" or "slabs".
+      delays: What the GPU waits for. Most are counts, whose coefficients are microseconds.
+      memory: Bytes, as microseconds at DRAM's peak rate.
+      arithmetic: Instructions or threads, as microseconds at the peak rate of instructions.
+      float64: The microseconds by which float64 slows the instructions. It needs no coefficient.
     """
 
-    rows: int
-    width: int
-    itemsize: int
-    centered: bool
-    tables: int
-    spreads: bool = False
+    path: str
+    delays: Mapping[str, float]
+    memory: Mapping[str, float]
+    arithmetic: Mapping[str, float]
+    float64: float
 
-    def repeated(self, times: int) -> "RowSizes":
-        return dataclasses.replace(self, rows=times * self.rows)
+    def microseconds(self, profile: Profile) -> float:
+        coefficients = profile.coefficients[self.path]
+        delays, memory, arithmetic = (
+            sum(coefficients[name] * amount for name, amount in amounts.items())
+            for amounts in (self.delays, self.memory, self.arithmetic)
+        )
+        # Memory and arithmetic overlap, but not perfectly.
+        return delays + math.hypot(memory, arithmetic + self.float64)
 
-    def on_xla(self) -> float:
-        launches = _FEW_LAUNCHES + (4.5 if self.centered else 1.5) * bool(self.tables)
-        if not self.centered and self.tables and self.rows > _SHORT_COLUMN:
-            launches += 3 * (self.width > 16)
-        elif not self.centered and self.width <= _LOOPED_VALUES:
-            launches -= LAUNCH
-        return launches + _xla_over_floor(self.width, self.itemsize, self.centered) * self._floor
 
-    def on_kernels(self) -> float:
-        is_ragged, is_narrow = self.width % 4 != 0, self.width <= 32  # Ragged rows split vectors.
-        has_half_vectors = self.itemsize == 2 and self.width % 8 == 4
-        is_wide, is_read_twice = self.width > _BLOCK_WIDTH, self.width > _CLUSTER_WIDTH
-        threads = self.rows * math.ceil((self.width + 3 * is_ragged) / _THREAD_ELEMENTS)
-        launches = 4.8 + 2.2 * has_half_vectors + 7 * is_ragged + 1.5 * is_wide + 7 * is_read_twice
+def on_xla(work: Work, gpu: Gpu) -> Terms:
+    """XLA fuses all that it can into each reduction, and makes one more pass for the results."""
+    sizes, (forward, backward) = work.sizes, work.directions
+    if isinstance(sizes, SlabSizes):
+        values, summed = sizes.outer * sizes.inner * sizes.group, sizes.samples
+        column = sizes.outer if sizes.group < sizes.channels else 1
+        summed *= sizes.outer * sizes.inner * (sizes.samples > 1 and sizes.has_parameters)
+        narrowness = 0.0
+    else:
+        values, column, summed = sizes.width, 1, sizes.rows * bool(sizes.tables)
+        narrowness = max(_WARP / sizes.width - 1, 0) * bool(sizes.tables)
+    stages, parameters = forward.stages + work.is_centered, 1 + work.is_centered
+    reductions = stages + backward.stages
+    delays = {
+        "launches": _depth(work.elements, _FULL_GPU),
+        "reductions": reductions * _depth(values, 4 * _LONG_ROW),
+        "long_reductions": reductions * (values > (_LONG_COLUMN if column > 1 else _LONG_ROW)),
+        "column_reductions": reductions * _depth(column, _LONG_COLUMN),
+        "parameter_sums": parameters * _depth(summed, _LONG_COLUMN),
+        "program_length": work.instructions,
+    }
+    memory = {
+        "bytes": work.bytes,
+        "bytes_read_again": stages * forward.read + backward.stages * backward.read,
+        "narrow_parameter_sums": narrowness,
+        "turned_bytes": work.turned,
+        "pooled_bytes": work.taps * work.itemsize,
+    }
+    arithmetic = {"reduced_elements": reductions, "instructions": work.instructions}
+    return _terms("xla", work, gpu, delays, memory, arithmetic)
 
+
+def on_kernels(work: Work, gpu: Gpu) -> Terms:
+    if isinstance(work.sizes, RowSizes):
+        return _on_rows(work, work.sizes, gpu)
+    rows = work.sizes.as_rows() if work.as_rows else None
+    return _on_rows(work, rows, gpu) if rows else _on_slabs(work, work.sizes, gpu)
+
+
+def _on_rows(work: Work, sizes: RowSizes, gpu: Gpu) -> Terms:
+    words, has_tables = sizes.width * work.real_words, bool(sizes.tables)
+    is_ragged, is_narrow = words % 4 != 0, words <= 32  # A ragged row starts inside a vector.
+    threads = math.ceil((words + 3 * is_ragged) / _THREAD_WORDS)
+    share = threads / sizes.width  # The threads for each element.
+    thread_bytes = min(sizes.width, _THREAD_WORDS // work.real_words) * work.itemsize
+    delays = {
+        "launches": 2,
+        "filling": _depth(work.elements, _FULL_GPU) ** 4,
+        "merge_launch": has_tables and sizes.rows * threads > _BLOCK_THREADS,
+        "ragged_start": is_ragged * (1 + has_tables),
+        "half_vectors": work.itemsize == 2 and words % 8 == 4,
+        "clusters": (words > _BLOCK_WORDS) * (1 + has_tables),
+        "spread_parameters": has_tables and sizes.spreads,
+        "copies": work.copied / work.itemsize,
+    }
+    memory = {
+        "bytes": work.bytes + 2 * work.copied,
         # In a narrow row a thread's elements are adjacent, so a warp's loads scatter.
-        scattered = is_narrow * max(min(self.width, _THREAD_ELEMENTS) * self.itemsize / 16 - 1, 0)
-        microseconds_per_thread = (150e-6 if is_narrow else 95e-6) if is_ragged else 35e-6
-        microseconds_per_thread += 30e-6 * (has_half_vectors and self.width > _THREAD_ELEMENTS)
-        microseconds_per_thread *= 1 + is_read_twice
-        over_floor = 1.1 + 0.3 * scattered + 0.12 * (is_ragged and is_wide) + 0.8 * is_read_twice
-        total = launches + max(over_floor * self._floor, threads * microseconds_per_thread)
-        if not self.tables:
-            return total
-
-        # The parameters' gradients need a further launch if several blocks add to them.
-        total += 1.0 + LAUNCH * (threads > _BLOCK_THREADS) + 2 * is_ragged + 8 * self.spreads
-        total += is_narrow * threads * (20e-6 + 100e-6 * is_ragged + 75e-6 * (self.tables > 1))
-        total += (2 + 1e-4 * min(self.width, _CLUSTER_WIDTH)) * (is_wide and self.itemsize == 2)
-        # Each table has blocks of its own, and is written, read and summed in float32.
-        return total + self.tables * 4e-3 + _floor(40 * self.tables * self.width)
-
-    @property
-    def _floor(self) -> float:
-        return _floor(self.rows * self.width * self.itemsize)
+        "scattered_bytes": work.bytes * is_narrow * max(thread_bytes / 16 - 1, 0),
+        "ragged_bytes": work.bytes * is_ragged,
+        "turned_bytes": work.turned,
+        # Each table is written, read and summed in float32.
+        "table_bytes": 4 * sizes.tables / sizes.rows,
+    }
+    arithmetic = {
+        
+ "threads":share,
+        "instructions": work.instructions,
+        "narrow_ragged_threads": share * is_narrow * is_ragged,
+        "narrow_threads_with_tables": share * is_narrow * (sizes.tables > 1),
+        "threads_that_read_twice": share * (words > _CLUSTER_WORDS),
+    }
+    return _terms("rows", work, gpu, delays, memory, arithmetic)
 
 
-@dataclasses.dataclass(frozen=True)
-class SoftmaxSizes:
-    """A softmax, or a loss that is made of one."""
-
-    rows: int
-    width: int
-
-    def repeated(self, times: int) -> "SoftmaxSizes":
-        return dataclasses.replace(self, rows=times * self.rows)
-
-    def suits_xla(self) -> bool:
-        """Returns whether XLA's further passes find x in L2, or its rows are short."""
-        return self.rows * self.width <= _SMALL_SOFTMAX or self.width <= _NARROW_SOFTMAX
+def _on_slabs(work: Work, sizes: SlabSizes, gpu: Gpu) -> Terms:
+    # The split kernels read more, and XLA pools each channel's statistics between them.
+    is_split = not fits_a_block(sizes.group, sizes.inner, 4 * work.real_words)
+    planned, waves, vector = _planned(work, sizes._replace(group=1) if is_split else sizes, gpu)
+    # Short planes waste loads where they end inside a sector.
+    has_short_planes = sizes.inner > 1 and sizes.inner * work.itemsize % _SECTOR_BYTES != 0
+    delays = {
+        "launches": 2 + (sizes.has_parameters and sizes.samples > 1),
+        "planned": planned,
+        "planned_without_vectors": planned * (vector == 1),
+        "waves": waves,
+        "waves_of_groups": waves * (sizes.group > 1),
+        "ragged_start": sizes.inner > 1 and sizes.inner % vector != 0,
+        "split": is_split,
+        "copies": work.copied / work.itemsize,
+    }
+    memory = {
+        "further_bytes": 2 * work.copied + is_split * sum(d.read for d in work.directions),
+        "short_plane_bytes": work.bytes * has_short_planes * min(1, 40 / sizes.inner),
+        "pooled_bytes": work.taps * work.itemsize,
+    }
+    return _terms("slabs", work, gpu, delays, memory, {"instructions": work.instructions})
 
 
 def fits_a_block(group: int, inner: int, real_bytes: int = 4) -> bool:
@@ -163,35 +161,49 @@ def fits_a_block(group: int, inner: int, real_bytes: int = 4) -> bool:
     return group <= 256 if inner > 1 else math.lcm(group, 16 // real_bytes) <= 512 // real_bytes
 
 
-def _floor(x_bytes: int) -> float:
-    """Returns the least time for forward and backward, which move x's size five times."""
-    return 5 * x_bytes / _BYTES_PER_MICROSECOND
+def _terms(
+    path: str,
+    work: Work,
+    gpu: Gpu,
+    delays: Mapping[str, float],
+    memory: Mapping[str, float],
+    arithmetic: Mapping[str, float],
+) -> Terms:
+    """`memory` and `arithmetic` have the amounts for one element of x."""
+    byte = work.elements / gpu.bytes_per_microsecond
+    instruction = work.elements / gpu.instructions_per_microsecond
+    return Terms(
+        path,
+        delays,
+        {name: amount * byte for name, amount in memory.items()},
+        {name: amount * instruction for name, amount in arithmetic.items()},
+        work.is_float64 * (gpu.float64_slowdown - 1) * work.instructions * instruction,
+    )
 
 
-def _xla_over_floor(values: int, itemsize: int, centered: bool) -> float:
-    """Returns the least that XLA was seen to need, where so many values share statistics."""
-    if values <= 64 and not centered:
-        return 2.0
-    if values <= 64:
-        return 3.0 if values % 4 and itemsize == 2 else 2.3
-    return (1.85 if centered else 1.45) + (0.3 + 0.2 * (values % 4 != 0)) * (itemsize == 2)
+def _depth(count: int, most: int) -> float:
+    """Returns the depth of a tree that sums so many values, as a share of that for the `most`."""
+    return math.log(min(max(count, 1), most), most)
 
 
 @functools.lru_cache(maxsize=1024)
-def _fused_slabs(shape: tuple[int, ...], itemsize: int, group: int) -> float:
-    """Returns the launch planner's estimate, to which each wave of slabs adds its latency."""
+def _planned(work: Work, sizes: SlabSizes, gpu: Gpu) -> tuple[float, int, int]:
+    """Returns the slab planner's own estimate, the waves of its plans, and a vector's size."""
     native = extension.register()
     if isinstance(native, str):  # Lowering will say that there are no kernels.
-        return 0
-    slab, device = native.slab, native.Device(*_H100)
-    vectors = slab.choose_vectorization(slab.Shape(*shape), itemsize, True)
-    size = vectors.vector_size
-    total = 3.5 + 3.5 * (shape[-1] > 1 and shape[-1] % size != 0)  # Ragged planes start slowly.
-    for inputs in (1, 2):
-        moved = inputs * max(size * itemsize, 4), 0, size * itemsize
-        problem = slab.Problem(vectors.shape, size, itemsize, *moved, False, group, vectors.copies)
-        plan = slab.make_plan(problem, device, slab.Mode.FUSED)
-        if plan is None:
-            return math.inf
-        total += 0.75 * slab.estimate(problem, device, plan) + 2 * slab.count_waves(device, plan)
-    return total
+        return 0, 0, 1
+    slab, device = native.slab, native.Device(gpu.multiprocessors, gpu.shared_bytes, gpu.l2_bytes)
+    vectors = slab.choose_vectorization(slab.Shape(*sizes[:4]), work.itemsize, True)
+    size, microseconds, waves = vectors.vector_size, 0.0, 0
+    for read, written, *_ in work.directions:
+        moved = round(read * max(size, 4 / work.itemsize)), 0, round(written * size)
+        problem = slab.Problem(
+            vectors.shape, size, work.itemsize, *moved, False, sizes.group, vectors.copies
+        )
+        problem.real_words = work.real_words
+        if (plan := slab.make_plan(problem, device, slab.Mode.FUSED)) is None:
+            return math.inf, 0, size
+        microseconds += slab.estimate(problem, device, plan)
+        waves += slab.count_waves(device, plan)
+    speed = gpu.bytes_per_microsecond / (_PLANNERS_RATE * gpu.multiprocessors)
+    return microseconds / speed, waves, size

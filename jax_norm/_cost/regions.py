@@ -9,10 +9,9 @@ from jax.core import ShapedArray
 from jax.sharding import AbstractMesh
 
 from jax_norm._cost.decision import Case, Occasion, decide
-from jax_norm._cost.estimates import RowSizes, SlabSizes, SoftmaxSizes
+from jax_norm._cost.work import parameters_of, work_of
 from jax_norm._region.arrays import Shape, is_symbolic
 from jax_norm._region.dropout import SEEDS
-from jax_norm._region.formula import LIKE_X, SCALAR
 from jax_norm._region.geometry import Channels, Rows, merged_shape
 from jax_norm._region.region import Region
 
@@ -29,10 +28,13 @@ def with_obstacles(region: Region, x: ShapedArray, mesh: AbstractMesh) -> Region
     return dataclasses.replace(region, reason=reason, is_decided=True) if reason else region
 
 
-def decided(region: Region, x_dtype: np.dtype, occasion: Occasion, mapped: int = 1) -> Region:
+def decided(
+    region: Region, dtypes: tuple[np.dtype, ...], occasion: Occasion, mapped: int = 1
+) -> Region:
     """Returns the region with its path chosen. It must be a norm with no neighbours yet.
 
     Args:
+      dtypes: Those of its operands.
       mapped: The size of the vmaps around the call that its shape does not show.
     """
     if region.is_decided:
@@ -41,13 +43,19 @@ def decided(region: Region, x_dtype: np.dtype, occasion: Occasion, mapped: int =
     case = Case(occasion, region.implementation, has_given_statistics="mean" in names)
     if is_symbolic(region.shape):  # A vmap can make it so.
         case = dataclasses.replace(case, obstacle=_SYMBOLIC)
-    elif math.prod(region.shape) and not region.axis_names and SEEDS[0] not in names:
-        sizes = _sizes(region, x_dtype).repeated(mapped)
-        case = dataclasses.replace(case, sizes=sizes, may_be_rows=_may_be_rows(region))
+    elif is_weighed(region):
+        work = work_of(region, dtypes, mapped)
+        case = dataclasses.replace(case, work=work, may_be_rows=_may_be_rows(region))
     decision = decide(case)
     if decision.as_rows and isinstance(geometry, Channels):
         geometry = dataclasses.replace(geometry, as_rows=True)
     return dataclasses.replace(region, geometry=geometry, reason=decision.reason, is_decided=True)
+
+
+def is_weighed(region: Region) -> bool:
+    """Returns whether estimates decide its path. With dropout or collectives XLA is far slower."""
+    has_size = not is_symbolic(region.shape) and math.prod(region.shape) > 0
+    return has_size and not (region.axis_names or SEEDS[0] in region.operand_names)
 
 
 def count_mapped(x: jax.Array) -> int:
@@ -89,35 +97,6 @@ def _obstacle(region: Region, x: ShapedArray, mesh: AbstractMesh) -> str | None:
     return next((name for name, is_present in obstacles.items() if is_present), None)
 
 
-def _parameters(region: Region) -> list[Shape]:
-    """Returns the shapes of the operands that have a value for each column or channel."""
-    others = (*LIKE_X, "mask", "row_scale")
-    return [
-        placement.shape
-        for role, placement in region.operands
-        if role not in others and not role.startswith(SCALAR)
-    ]
-
-
-def _sizes(region: Region, x_dtype: np.dtype) -> RowSizes | SlabSizes | SoftmaxSizes:
-    geometry, shape, parameters = region.geometry, region.shape, _parameters(region)
-    if isinstance(geometry, Rows):
-        *rows, width = merged_shape(geometry, shape, shape)
-        if region.is_softmax:
-            return SoftmaxSizes(math.prod(rows), width)
-        tables = (math.prod(merged_shape(geometry, other, shape)[:-1]) for other in parameters)
-        centered = bool(region.computation.program.nodes_with_op("mean"))
-        return RowSizes(math.prod(rows), width, x_dtype.itemsize, centered, max(tables, default=0))
-    *mapped, batch, outer, channels, inner = merged_shape(geometry, shape, shape)
-    if geometry.group:
-        slabs = math.prod(mapped) * batch, outer, channels, inner
-    elif channels == 1:  # The built kernels take this as one plane.
-        slabs = math.prod(mapped), 1, 1, batch * outer * inner
-    else:
-        slabs = math.prod(mapped), batch * outer, channels, inner
-    return SlabSizes(slabs, x_dtype.itemsize, geometry.group or 1, bool(parameters))
-
-
 def _may_be_rows(region: Region) -> bool:
     geometry, shape, names = region.geometry, region.shape, region.operand_names
     if isinstance(geometry, Rows) or geometry.group is None or "mask" in names:
@@ -125,4 +104,4 @@ def _may_be_rows(region: Region) -> bool:
     *_, outer, _, inner = merged_shape(geometry, shape, shape)
     if "pre_bias" in names and outer * inner > 1:  # Their sum would be kept in float32.
         return False
-    return not any(grows_as_rows(geometry, other, shape) for other in _parameters(region))
+    return not any(grows_as_rows(geometry, other, shape) for other in parameters_of(region))

@@ -14,7 +14,7 @@ from jax.interpreters import partial_eval as pe
 
 from jax_norm._backends.task import Shaped, SlabSkeleton, Task, shape_of_x
 from jax_norm._cost.decision import SMALL_CALL, Case, Occasion, decide
-from jax_norm._cost.estimates import SlabSizes
+from jax_norm._cost.work import SlabSizes, Work
 from jax_norm._primitive import custom_call, partitioning, upcoming
 from jax_norm._primitive.call import Bind, Call, run_in_jax, run_on_wholes, without_rests
 from jax_norm._primitive.origins import Origins
@@ -107,14 +107,15 @@ def obstacle(call: Call, types: Sequence[ShapedArray]) -> str | None:
 
 def reason_for_xla(call: Call, x: Shaped) -> str | None:
     """Says why XLA is faster for the call on an x of this size, if it is and the choice is free."""
-    task, sizes = call.task, None
+    task, work = call.task, None
     if isinstance(task.skeleton, SlabSkeleton):
-        shape, itemsize = task.skeleton.sizes(x.shape), max(x.dtype.itemsize, 2)
-        sizes = SlabSizes(shape, itemsize, task.skeleton.group, has_parameters=True)
+        samples, outer, channels, inner = task.skeleton.sizes(x.shape)
+        sizes = SlabSizes(samples, outer, channels, inner, task.skeleton.group, has_parameters=True)
+        work = Work.of_a_bare_norm(sizes, max(x.dtype.itemsize, 2))
     case = Case(
         Occasion.LOWERING,
         "cuda" if call.demands_kernel else None,
-        sizes=sizes,
+        work=work,
         elements=math.prod(x.shape),
         xla_launches=task.backend.xla_launches(task, whole_names(call.results)),
     )

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.extend.core
+import numpy as np
 from jax.core import ShapedArray
 from jax.interpreters import batching, mlir
 from jax.interpreters import partial_eval as pe
@@ -42,7 +43,7 @@ def call_or_mark(region: Region, arrays: Sequence[jax.Array]) -> list[jax.Array]
     region = with_obstacles(region, jax.typeof(x), jax.sharding.get_abstract_mesh())
     if marking_for.value:
         return primitive.bind(*arrays, region=region)
-    region, sync = decided(region, x.dtype, Occasion.CALL, count_mapped(x)), sync_of(region)
+    region, sync = decided(region, _dtypes(arrays), Occasion.CALL, count_mapped(x)), sync_of(region)
     # Over an axis of vmap, it waits for that vmap even outside `fuse`. Otherwise JAX could trace
     # the collectives in its derivative rule after the vmap has returned, when the axis has no name.
     if sync and sync.mapped_axes and not region.reason and not debugging.is_under_float_checks():
@@ -61,7 +62,7 @@ def region_of(eqn: jax.extend.core.JaxprEqn) -> Region | None:
 
 def expand(*arrays: jax.Array, region: Region) -> list[jax.Array]:
     """Makes the call that a marker stands for."""
-    region = decided(region, arrays[0].dtype, Occasion.UNSEEN)
+    region = decided(region, _dtypes(arrays), Occasion.UNSEEN)
     return run_region(region, dict(zip(region.array_names, arrays, strict=True)))
 
 
@@ -75,8 +76,12 @@ def _expand_what_is_used(*arrays: jax.Array, region: Region) -> list[jax.Array]:
     return jax.core.eval_jaxpr(*trace_what_is_used(region, arrays), *arrays)
 
 
+def _dtypes(arrays: Sequence[Any]) -> tuple[np.dtype, ...]:
+    return tuple(array.dtype for array in arrays)
+
+
 def _is_generated(region: Region, arrays: Sequence[Any]) -> bool:
-    return not region.reason and assign(region, tuple(a.dtype for a in arrays)).backend.is_generated
+    return not region.reason and assign(region, _dtypes(arrays)).backend.is_generated
 
 
 def _queue_for_compilation(region: Region, types: tuple[ShapedArray, ...]) -> None:

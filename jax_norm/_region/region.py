@@ -129,6 +129,7 @@ class Region:
       warning: Why it could not take more neighbours, which a GPU's user should hear.
       remarks: For `explain`, why its nearest neighbours are left to XLA.
       moves: The name and the move of each array of x's size that lies in memory as parts.
+      copied: The arrays with a move that its kernel cannot follow, and that XLA therefore copies.
     """
 
     computation: Computation
@@ -143,6 +144,7 @@ class Region:
     warning: str | None = None
     remarks: tuple[str, ...] = ()
     moves: tuple[tuple[str, Move], ...] = ()
+    copied: Names = ()
 
     def __repr__(self) -> str:
         names = ", ".join(" + ".join([norm, *fused]) for norm, fused in self.labels)

@@ -18,7 +18,7 @@ from jax_norm._rewrite.moves.hoist import hoist_transpose
 from jax_norm._rewrite.moves.take import take_moves
 from jax_norm._rewrite.steps import StepKind
 from jax_norm._rewrite.translate import Fused, translate
-from jax_norm._rewrite.weigh import weighed
+from jax_norm._rewrite.weigh import Weighing
 from jax_norm._runtime import compiler
 
 # What each kind of norm can take.
@@ -29,14 +29,14 @@ _NEIGHBOURS = {
 
 
 def fuse_markers(
-    eqns: list[JaxprEqn], outvars: Sequence[Any], keeps_names: bool, mapped: int
+    eqns: list[JaxprEqn], outvars: Sequence[Any], keeps_names: bool, weighing: Weighing
 ) -> list[JaxprEqn]:
-    """Returns the equations, rewritten. `mapped` is the size of the vmaps around them all."""
+    """Returns the equations, rewritten."""
     if not any(map(marker.region_of, eqns)):
         return eqns
     graph = AnnotatedGraph(eqns, outvars, keeps_names)
     for edit in (
-        functools.partial(_fuse, mapped=mapped),
+        functools.partial(_fuse, weighing=weighing),
         shortcuts.join,
         layout.move_channels_last,
         take_moves,
@@ -47,11 +47,11 @@ def fuse_markers(
     return graph.annotated()
 
 
-def _fuse(graph: AnnotatedGraph, norm: JaxprEqn, mapped: int) -> None:
+def _fuse(graph: AnnotatedGraph, norm: JaxprEqn, weighing: Weighing) -> None:
     """Decides the norm's path, and gives it the largest region that can run."""
     if not (step := steps.step_of(graph, norm)):
         return
-    region = weighed(graph, norm, norm.invars[0], norm.outvars[0], mapped)
+    region = weighing.norm(graph, norm, norm.invars[0], norm.outvars[0], norm)
     old, norm = norm, norm.replace(params={"region": region})
     graph.replace([old], [norm])
     if region.reason:  # XLA fuses the JAX path itself.

@@ -21,6 +21,7 @@ from jax_norm._rewrite.recognise.inline import is_small_jit
 from jax_norm._rewrite.recognise.search import NearMiss, recognise
 from jax_norm._rewrite.softmax.opening import hides_steps
 from jax_norm._rewrite.softmax.search import take_softmaxes
+from jax_norm._rewrite.weigh import Weighing
 
 DIFFERENTIATED = "it was differentiated first: put grad around fuse or accelerate, not inside"
 HAS_OWN_RULES = "it is inside a custom_vjp or custom_jvp, whose own rules run under a gradient"
@@ -30,6 +31,9 @@ _CHECKPOINTS = ("checkpoint", "remat2", REMAT3)
 
 # Norms are recognised only inside these. A Pallas kernel, for one, could not call ours.
 _ORDINARY = ("jit", "closed_call", "scan", "while", "cond", "shard_map", *_CHECKPOINTS)
+
+# A loser's neighbours may go to another norm, which may then lose in turn. See weigh.py.
+_MAX_ROUNDS = 3
 
 
 class _Scope(NamedTuple):
@@ -83,22 +87,33 @@ def _rewrite(value: Any, scope: _Scope) -> Rewritten:
 
 
 def _run_passes(jaxpr: Any, scope: _Scope) -> tuple[list[JaxprEqn], tuple[NearMiss, ...]]:
+    weighing = Weighing(scope.mapped)
+    for _ in range(_MAX_ROUNDS):
+        eqns, misses = _take_norms(jaxpr, scope, weighing)
+        if not (losers := weighing.new_losers(eqns)):
+            break
+        weighing = Weighing(scope.mapped, {**weighing.losers, **losers})
+    if scope.recognises:
+        eqns = fold_norms(eqns, jaxpr.outvars, scope.mapped)
+    return eqns, tuple(misses)
+
+
+def _take_norms(
+    jaxpr: Any, scope: _Scope, weighing: Weighing
+) -> tuple[list[JaxprEqn], list[NearMiss]]:
     eqns = list(jaxpr.eqns)
     misses: list[NearMiss] = []
     if scope.recognises:
-        eqns, misses = recognise(eqns, jaxpr.outvars, scope.keeps_names, scope.mapped)
+        eqns, misses = recognise(eqns, jaxpr.outvars, scope.keeps_names, weighing)
     eqns, more = take_softmaxes(
-        eqns, jaxpr.outvars, scope.finds_softmaxes, scope.keeps_names, scope.mapped
+        eqns, jaxpr.outvars, scope.finds_softmaxes, scope.keeps_names, weighing
     )
     misses = [_as_seen_from(miss.eqn, miss) for miss in misses + more]
     for index, eqn in enumerate(eqns):
         if inner_jaxprs(eqn):
             eqns[index], inside = _rewrite_inside(eqn, scope)
             misses += [_as_seen_from(eqn, miss) for miss in inside]
-    eqns = fuse_markers(eqns, jaxpr.outvars, scope.keeps_names, scope.mapped)
-    if scope.recognises:
-        eqns = fold_norms(eqns, jaxpr.outvars, scope.mapped)
-    return eqns, tuple(misses)
+    return fuse_markers(eqns, jaxpr.outvars, scope.keeps_names, weighing), misses
 
 
 def _rewrite_inside(eqn: JaxprEqn, outer: _Scope) -> tuple[JaxprEqn, list[NearMiss]]:

@@ -31,11 +31,11 @@ void bind_device(nb::module_& module) {
       .def(nb::init<int, int, int64_t, bool, bool>(), "multiprocessors"_a, "shared_bytes"_a,
            "l2_bytes"_a, "has_clusters"_a = false, "has_cooperative_launch"_a = true)
       .def_ro("has_clusters", &Device::has_clusters);
-  module.def("rates_of", [](int ordinal) {
-    const std::optional<Rates> rates = rates_of(ordinal);
-    if (!rates) return nb::object(nb::none());
-    return nb::object(nb::make_tuple(rates->bytes_per_microsecond,
-                                     rates->instructions_per_microsecond, rates->float64_slowdown));
+  module.def("properties_of", [](int ordinal) {
+    const std::optional<Properties> gpu = properties_of(ordinal);
+    if (!gpu) return nb::object(nb::none());
+    return nb::object(nb::make_tuple(gpu->multiprocessors, gpu->shared_bytes, gpu->l2_bytes, gpu->bytes_per_microsecond,
+                                     gpu->instructions_per_microsecond, gpu->float64_slowdown));
   });
   module.def("loaded_slab_kernels", [](int ordinal) { return slab::kernels().loaded(ordinal); });
   module.def("loaded_row_kernels", [](int ordinal) { return row::kernels().loaded(ordinal); });

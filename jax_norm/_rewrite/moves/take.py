@@ -46,7 +46,8 @@ def take_moves(graph: AnnotatedGraph, norm: JaxprEqn) -> None:
     norm = take_pooling(graph, norm)
     region: Region = norm.params["region"]
     as_followed = functools.partial(_as_followed, graph, norm)
-    before, after = {}, {}
+    before: dict[str, Chain | bool] = {}
+    after: dict[str, Chain | bool] = {}
     for (name, placement), var in zip(region.operands, norm.invars, strict=True):
         if placement.part == "whole" and _is_whole(region, var):
             follow = functools.partial(chain_before, graph, norm, var)
@@ -56,7 +57,11 @@ def take_moves(graph: AnnotatedGraph, norm: JaxprEqn) -> None:
         if names.count(name) == 1 and name != POOLED and _is_whole(region, var):
             follow = functools.partial(chain_after, graph, norm, var)
             after[name] = _longest(graph, follow, lambda m: _is_worth_writing(as_followed(m)))
-    if chains := {name: chain for name, chain in (before | after).items() if chain}:
+    chains = {name: chain for name, chain in (before | after).items() if isinstance(chain, Chain)}
+    if copied := tuple(name for name, chain in (before | after).items() if chain is True):
+        old, norm = norm, norm.replace(params={"region": dataclasses.replace(region, copied=copied)})
+        graph.replace([old], [norm])
+    if chains:
         _edit(graph, norm, chains)
 
 
@@ -144,15 +149,20 @@ def _is_worth_reading(move: Move) -> bool:
 
 def _longest(
     graph: AnnotatedGraph, follow: Callable[[int], Chain], suits: Callable[[Move], bool]
-) -> Chain | None:
-    """Returns the deepest chain whose move suits a kernel, and would cost XLA a copy."""
+) -> Chain | bool:
+    """Returns the deepest chain whose move suits a kernel, and would cost XLA a copy.
+
+    If there is none, returns whether XLA must make such a copy for the kernel.
+    """
+    is_copied = False
     for depth in range(_MAX_DEPTH, 0, -1):
         chain = follow(depth)
         if all(is_reshape(graph, eqn) for eqn in chain.eqns):
             break
+        is_copied = not is_contiguous(chain.move)
         if len(chain.parts) <= _MAX_PARTS and suits(chain.move):
-            return None if is_contiguous(chain.move) else chain
-    return None
+            return is_copied and chain
+    return is_copied
 
 
 def _has_generated_kernel(norm: JaxprEqn) -> bool:

@@ -23,7 +23,7 @@ from jax_norm._rewrite.recognise.plan import Plan, plan_for
 from jax_norm._rewrite.recognise.sums import summed_arrays
 from jax_norm._rewrite.recognise.symbolic import VIEWS, Values, has_numbers, is_rounding, is_sum
 from jax_norm._rewrite.steps import dtype, have_one_type, shape, size
-from jax_norm._rewrite.weigh import weighed
+from jax_norm._rewrite.weigh import Weighing
 from jax_norm._runtime import compiler
 
 # It looks at so many equations after a sum, and so many more for a scale and a bias.
@@ -51,7 +51,7 @@ class _Candidate(NamedTuple):
 
 
 def recognise(
-    eqns: list[JaxprEqn], outvars: Sequence[Any], keeps_names: bool, mapped: int
+    eqns: list[JaxprEqn], outvars: Sequence[Any], keeps_names: bool, weighing: Weighing
 ) -> tuple[list[JaxprEqn], list[NearMiss]]:
     """Returns the equations, with a marker for every norm that it can prove."""
     if not any(map(inline.has_sum, eqns)):
@@ -62,16 +62,16 @@ def recognise(
     trace = functools.cache(_trace)  # Equal layers have equal replacements.
     for eqn in graph.eqns():
         for x in summed_arrays(graph, eqn) if eqn in graph else ():
-            if eqn in graph and (miss := _Search(graph, x, trace, mapped).run(eqn)):
+            if eqn in graph and (miss := _Search(graph, x, trace, weighing).run(eqn)):
                 misses.setdefault(miss.eqn, miss)
     left = [miss for eqn, miss in misses.items() if eqn in graph]
     return inlined.restored(graph.annotated()) if graph.is_edited else eqns, left
 
 
 class _Search:
-    def __init__(self, graph: Graph, x: Any, trace: Callable[..., Any], mapped: int) -> None:
+    def __init__(self, graph: Graph, x: Any, trace: Callable[..., Any], weighing: Weighing) -> None:
         self.graph, self.x, self.trace, self.values = graph, x, trace, Values(graph, x)
-        self.mapped, self.has_second_moment = mapped, False
+        self.weighing, self.has_second_moment = weighing, False
 
     def run(self, start: JaxprEqn) -> NearMiss | None:
         with algebra.precision_of(arithmetic_for(dtype(self.x))):
@@ -227,8 +227,9 @@ class _Search:
         for eqn in jaxpr.eqns:
             if (region := marker.region_of(eqn)) and region.reason:
                 raise NotProved(region.reason)
-            if region and (reason := weighed(self.graph, eqn, self.x, found.y, self.mapped).reason):
-                raise _Loses(reason, region.labels[0].norm)
+            weighed = region and self.weighing.norm(self.graph, eqn, self.x, found.y, source)
+            if weighed and weighed.reason:
+                raise _Loses(weighed.reason, weighed.labels[0].norm)
         if not all(map(have_one_type, jaxpr.outvars, results)):
             raise NotProved("a kernel's results would have another type or sharding")
         new = instantiate(jaxpr, [self.x, *operands.values()], results, source)

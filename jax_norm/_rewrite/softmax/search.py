@@ -8,8 +8,7 @@ from typing import Any, cast
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
-from jax_norm._cost.decision import Occasion
-from jax_norm._cost.regions import NOT_LAST, SHARDED_ROWS, decided, with_obstacles
+from jax_norm._cost.regions import NOT_LAST, SHARDED_ROWS, with_obstacles
 from jax_norm._primitive import marker
 from jax_norm._region.from_jaxpr import FLOATS, is_offloaded, name_of
 from jax_norm._region.region import Region
@@ -24,6 +23,8 @@ from jax_norm._rewrite.softmax.chain import Chain, Limits, grow
 from jax_norm._rewrite.softmax.links import Link, Links, rows_of
 from jax_norm._rewrite.softmax.translate import translate
 from jax_norm._rewrite.steps import dtype, size
+from jax_norm._rewrite.translate import Fused
+from jax_norm._rewrite.weigh import Weighing
 from jax_norm._runtime import compiler
 
 _EXPONENTIALS = ("exp", "exp2")
@@ -35,7 +36,7 @@ _NEVER_WRITTEN = "XLA never writes its scores, which a kernel would have to read
 
 
 def take_softmaxes(
-    eqns: list[JaxprEqn], outvars: Sequence[Any], recognises: bool, keeps_names: bool, mapped: int
+    eqns: list[JaxprEqn], outvars: Sequence[Any], recognises: bool, keeps_names: bool, weighing: Weighing
 ) -> tuple[list[JaxprEqn], list[NearMiss]]:
     """Returns the equations with a marker for each chain.
 
@@ -53,9 +54,9 @@ def take_softmaxes(
     left: set[JaxprEqn] = set()  # The links of chains that stay with XLA.
     for eqn in graph.eqns():
         if eqn in graph and _is_marker(eqn):
-            _grow_marker(graph, eqn, mapped)
+            _grow_marker(graph, eqn, weighing)
         elif recognises and eqn in graph and eqn not in left:
-            misses += _take_sum(graph, eqn, mapped, left)
+            misses += _take_sum(graph, eqn, weighing, left)
     return calls.restored(gathers.restored(graph.annotated())) if graph.is_edited else eqns, misses
 
 
@@ -85,18 +86,18 @@ def _exponential_in(graph: Graph, eqn: JaxprEqn) -> JaxprEqn | None:
     return None
 
 
-def _grow_marker(graph: AnnotatedGraph, old: JaxprEqn, mapped: int) -> None:
-    region = decided(old.params["region"], dtype(old.invars[0]), Occasion.FUSION, mapped)
+def _grow_marker(graph: AnnotatedGraph, old: JaxprEqn, weighing: Weighing) -> None:
+    region = weighing.region(old.params["region"], old.invars, old)
     seed = old.replace(params={"region": region})
     graph.replace([old], [seed])
     if not (region.reason or steps.is_unsized(seed.invars[0]) or compiler.why_unavailable()):
         links = Links(graph, seed, steps.rows_shape(region))
         if links.rows[-1] > 1:
-            _replace(graph, links, seed, functools.partial(dataclasses.replace, is_decided=True))
+            _replace(graph, links, seed, lambda f: dataclasses.replace(f.region, is_decided=True))
 
 
 def _take_sum(
-    graph: AnnotatedGraph, seed: JaxprEqn, mapped: int, left: set[JaxprEqn]
+    graph: AnnotatedGraph, seed: JaxprEqn, weighing: Weighing, left: set[JaxprEqn]
 ) -> list[NearMiss]:
     """Replaces the sum's chain, or says why not. It says nothing of a sum that is no softmax."""
     if (power := _exponential_in(graph, seed)) is None:
@@ -109,9 +110,9 @@ def _take_sum(
         return [NearMiss(power, f"no kernel for {obstacle}", "softmax")] * is_shifted
     x, misses = cast(ShapedArray, seed.invars[0].aval), []
 
-    def weighed(region: Region) -> Region:
-        region = with_obstacles(region, x, x.sharding.mesh)
-        region = decided(region, dtype(power.outvars[0]), Occasion.FUSION, mapped)
+    def weighed(fused: Fused) -> Region:
+        region = with_obstacles(fused.region, x, x.sharding.mesh)
+        region = weighing.region(region, fused.invars, power)
         return dataclasses.replace(region, reason=region.reason or compiler.why_unavailable())
 
     if outcome := _replace(graph, Links(graph, seed, rows), power, weighed):
@@ -122,14 +123,14 @@ def _take_sum(
 
 
 def _replace(
-    graph: AnnotatedGraph, links: Links, source: JaxprEqn, weighed: Callable[[Region], Region]
+    graph: AnnotatedGraph, links: Links, source: JaxprEqn, weighed: Callable[[Fused], Region]
 ) -> tuple[Chain, str, str] | None:
     """Replaces the largest chain that can run. If it leaves one, returns that, its name and why."""
     limits, outcome = Limits(), None
     while limits.steps and (chain := grow(links, limits)) and _gains(links, chain):
         if (fused := translate(links, chain)) is None:
             return chain, "softmax", _NEVER_WRITTEN
-        region = weighed(fused.region)
+        region = weighed(fused)
         outcome = chain, region.labels[0].norm, region.reason or "its steps cannot become one call"
         if region.reason:
             return outcome

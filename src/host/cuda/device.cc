@@ -25,7 +25,7 @@ void pretend_device(std::optional<Device> device) {
   pretence = device;
 }
 
-std::optional<Rates> rates_of(int ordinal) {
+std::optional<Properties> properties_of(int ordinal) {
   bool has_failed = false;
   const auto get = [&](cudaDeviceAttr attribute) {
     int value = 0;
@@ -34,11 +34,12 @@ std::optional<Rates> rates_of(int ordinal) {
   };
   // Clock rates are in kHz. DRAM transfers twice a cycle, and a multiprocessor issues to four
   // warps.
-  const Rates rates = {
+  const Properties properties = {
+ get(cudaDevAttrMultiProcessorCount), get(cudaDevAttrMaxSharedMemoryPerBlockOptin), get(cudaDevAttrL2CacheSize),
       get(cudaDevAttrMemoryClockRate) * 2e-3 * get(cudaDevAttrGlobalMemoryBusWidth) / 8,
       get(cudaDevAttrClockRate) * 1e-3 * get(cudaDevAttrMultiProcessorCount) * 4 * 32,
       get(cudaDevAttrSingleToDoublePrecisionPerfRatio)};
-  return has_failed ? std::nullopt : std::optional(rates);
+  return has_failed ? std::nullopt : std::optional(properties);
 }
 
 int driver_version() {

@@ -25,15 +25,18 @@ Device device_to_plan_for(const Device& real);
 // Lets tests reach the plans of large arrays, and of other GPUs, with small arrays.
 void pretend_device(std::optional<Device> device);
 
-// What the cost model scales a profile by, for a GPU that has none of its own.
-struct Rates {
+// What the cost model knows of a GPU. jax_norm/_cost/profile.py has the same fields.
+struct Properties {
+  int multiprocessors;
+  int shared_bytes;
+  int l2_bytes;
   double bytes_per_microsecond;         // DRAM's peak.
   double instructions_per_microsecond;  // The most that all threads together can issue.
   int float64_slowdown;
 };
 
 // Nothing, if CUDA does not know that GPU. This creates no context.
-std::optional<Rates> rates_of(int ordinal);
+std::optional<Properties> properties_of(int ordinal);
 
 // The newest CUDA release that the driver supports, such as 12090 for 12.9, or 0 without a driver.
 int driver_version();
