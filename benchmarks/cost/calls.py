@@ -143,6 +143,7 @@ def draw_layers(seed: int) -> Iterator[Call]:
     while True:
         norm = str(rng.choice(["batch", "batch", "group", "layer", "layer", "rms", *_SOFTMAXES]))
         channels = 32 * round(2 ** rng.uniform(1, 5 if norm in ("batch", "group") else 8))
+        channels += norm in _SOFTMAXES and rng.random() < 0.5  # As with a class token.
         positions = 8 * round(2 ** rng.uniform(2, 9))
         samples = round(2 ** rng.uniform(22, 26) / (positions * channels))
         if samples > 1 and samples * positions * channels <= MOST_ELEMENTS:

@@ -97,7 +97,9 @@ def estimate(region: Region) -> Estimate:
     """Returns the cost model's, which is always for both directions."""
     with jax.enable_x64(region.dtype == jnp.float64):
         eqns = all_eqns(jax.make_jaxpr(ours(region))(*region.types()).jaxpr)
-        return Estimate(*np.sum([estimate_of(e) for e in eqns if e.primitive is marker.primitive], 0))
+        return Estimate(
+            *np.sum([estimate_of(e) for e in eqns if e.primitive is marker.primitive], 0)
+        )
 
 
 def report_estimates(times: dict[Any, float], names: list[str]) -> None:

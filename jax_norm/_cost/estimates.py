@@ -116,15 +116,14 @@ def _on_rows(work: Work, sizes: RowSizes, gpu: Gpu) -> Terms:
         "bytes": work.bytes + 2 * work.copied,
         # In a narrow row a thread's elements are adjacent, so a warp's loads scatter.
         "scattered_bytes": work.bytes * is_narrow * max(thread_bytes / 16 - 1, 0),
-        "ragged_bytes": work.bytes * is_ragged,
         "turned_bytes": work.turned,
         # Each table is written, read and summed in float32.
         "table_bytes": 4 * sizes.tables / sizes.rows,
     }
     arithmetic = {
-        
- "threads":share,
+        "threads": share,
         "instructions": work.instructions,
+        "ragged_threads": share * is_ragged * (1 + has_tables),
         "narrow_ragged_threads": share * is_narrow * is_ragged,
         "narrow_threads_with_tables": share * is_narrow * (sizes.tables > 1),
         "threads_that_read_twice": share * (words > _CLUSTER_WORDS),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_norm._region.arrays import Shape
+from jax_norm._region.arrays import Names, Shape
 from jax_norm._region.backward import gradient_name
 from jax_norm._region.dropout import SEEDS
 from jax_norm._region.from_jaxpr import FLOATS
@@ -28,12 +28,14 @@ class Direction(NamedTuple):
     Attributes:
       read: The bytes of its operands that have x's size. Likewise, `written` for its results.
       stages: The reductions that must follow one another, since each needs the one before.
+      operands: The names of all that it reads.
     """
 
     read: float
     written: float
     instructions: int
     stages: int
+    operands: Names = ()
 
 
 class RowSizes(NamedTuple):
@@ -98,6 +100,17 @@ class Work:
     def of_a_bare_norm(cls, sizes: SlabSizes, itemsize: int) -> "Work":
         forward, backward = (Direction(n * itemsize, itemsize, 7 * n, 1) for n in (1, 2))
         return cls(sizes, itemsize, (forward, backward), is_float64=itemsize == 8)
+
+    def cut(self, share: float) -> "Work":
+        """Returns that share of its rows, or of its samples or positions."""
+        sizes = self.sizes
+        if isinstance(sizes, RowSizes):
+            sizes = sizes._replace(rows=math.ceil(sizes.rows * share))
+        elif sizes.samples > 1:
+            sizes = sizes._replace(samples=math.ceil(sizes.samples * share))
+        else:
+            sizes = sizes._replace(outer=math.ceil(sizes.outer * share))
+        return dataclasses.replace(self, sizes=sizes)
 
     @property
     def elements(self) -> int:
@@ -170,6 +183,7 @@ def _direction(program: Program, sizes: dict[str, float]) -> Direction:
         sum(sizes.get(name, 0) for name in results.values()),
         instructions_for(program.nodes, results),
         max(stages),
+        tuple(program.operands),
     )
 
 

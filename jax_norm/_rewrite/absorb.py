@@ -26,6 +26,8 @@ _MAX_NORMS = 2
 # Downstream, it looks past at most so many equations that need its results. That keeps it linear.
 MAX_PASSED = 128
 
+_SUMS = ("reduce_sum", "scatter-add")
+
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
@@ -193,7 +195,7 @@ class _Growth:
         values = [var]
         for value in values:
             users = self.graph.users(value)
-            others = [user for user in users if user.primitive.name != "reduce_sum"]
+            others = [user for user in users if user.primitive.name not in _SUMS]
             if self.graph.is_used_outside(value, users) or not self.given_back.issuperset(others):
                 return False
             values += [user.outvars[0] for user in others if user.outvars[0] not in values]

@@ -90,7 +90,8 @@ def _run_passes(jaxpr: Any, scope: _Scope) -> tuple[list[JaxprEqn], tuple[NearMi
     weighing = Weighing(scope.mapped)
     for _ in range(_MAX_ROUNDS):
         eqns, misses = _take_norms(jaxpr, scope, weighing)
-        if not (losers := weighing.new_losers(eqns)):
+        losers = weighing.new_losers(eqns, jaxpr.outvars)
+        if losers.keys() <= weighing.losers.keys():
             break
         weighing = Weighing(scope.mapped, {**weighing.losers, **losers})
     if scope.recognises:

@@ -34,8 +34,9 @@ void bind_device(nb::module_& module) {
   module.def("properties_of", [](int ordinal) {
     const std::optional<Properties> gpu = properties_of(ordinal);
     if (!gpu) return nb::object(nb::none());
-    return nb::object(nb::make_tuple(gpu->multiprocessors, gpu->shared_bytes, gpu->l2_bytes, gpu->bytes_per_microsecond,
-                                     gpu->instructions_per_microsecond, gpu->float64_slowdown));
+    return nb::object(nb::make_tuple(gpu->multiprocessors, gpu->shared_bytes, gpu->l2_bytes,
+                                     gpu->bytes_per_microsecond, gpu->instructions_per_microsecond,
+                                     gpu->float64_slowdown));
   });
   module.def("loaded_slab_kernels", [](int ordinal) { return slab::kernels().loaded(ordinal); });
   module.def("loaded_row_kernels", [](int ordinal) { return row::kernels().loaded(ordinal); });

@@ -27,9 +27,10 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     """Returns a printable table of the norms in `accelerate(fn)(*args, **kwargs)`.
 
     Each row has a norm's shape and dtype, its path on an NVIDIA GPU, what is fused with it, the
-    reason where not, and its place in the model. It needs no GPU, runs nothing and changes no
-    state. Arrays may be given as `jax.ShapeDtypeStruct`. If the arguments or the function shard an
-    array over several devices, it compiles the function to learn how XLA shards each norm.
+    reason where not, the estimated saving, and its place in the model. It needs no GPU, runs
+    nothing and changes no state. Arrays may be given as `jax.ShapeDtypeStruct`. If the arguments or
+    the function shard an array over several devices, it compiles the function to learn how XLA
+    shards each norm.
     """
     call, abstract = api.with_arrays_apart(fn, args, kwargs, _is_abstract)
     if api.is_disabled():

@@ -20,10 +20,12 @@ class Place(NamedTuple):
     Attributes:
       scopes: The names of the modules around it, as Flax linen and Haiku give them to JAX.
       paths: For a variable that is made of one leaf of the arguments alone, that leaf's path.
+      repeats: How often the scans around it run it.
     """
 
     scopes: tuple[str, ...]
     paths: Mapping[Any, str]
+    repeats: int = 1
 
     def through(self, jaxpr: Any) -> "Place":
         """Returns the place with the paths of the variables that the jaxpr computes too."""
@@ -39,7 +41,9 @@ class Place(NamedTuple):
         args = eqn.invars[name_of(eqn) == "cond" :]
         pairs = zip(jaxpr.invars, args, strict=True) if len(args) == len(jaxpr.invars) else ()
         paths = {inner: path for inner, outer in pairs if (path := self._path_of(outer))}
-        return Place((*self.scopes, *_scopes_of(eqn)), paths)
+        length = eqn.params["length"] if name_of(eqn) == "scan" else 1
+        repeats = self.repeats * (length if isinstance(length, int) else 1)  # It may be symbolic.
+        return Place((*self.scopes, *_scopes_of(eqn)), paths, repeats)
 
     def module_of(self, eqn: JaxprEqn) -> str:
         """Returns its module's path. Where modules have no names, returns its scale's path."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 NEAR_MISS = "near miss"
 
-_COLUMNS = ("count", "norm", "shape", "dtype", "path")
+_COLUMNS = ("count", "norm", "shape", "dtype", "path", "saves")
 _DETAILS = ("where", "fused", "ends at", "reason")
 _NUMBER = re.compile(r"(\d+)")
 
@@ -30,6 +30,8 @@ class Row:
       module: The path of the module that calls it, or else of its scale among the arguments.
       ends_at: What reads its kernel's result.
       needs_gradient: Whether it takes its kernel only if it is differentiated.
+      saving: The microseconds that the cost model expects its kernels to save, forward and
+        backward, on each device.
     """
 
     norm: str
@@ -43,6 +45,7 @@ class Row:
     module: str = ""
     ends_at: tuple[str, ...] = ()
     needs_gradient: bool = False
+    saving: float = 0.0
 
 
 class _Entry(NamedTuple):
@@ -94,6 +97,9 @@ class Report:
         if norms:
             yield f"With a gradient, {len(kernels)} of {len(norms)} norms reached a kernel."
             yield f"Without one, {always} did" + (f", and {folded} folded." if folded else ".")
+            if kernels:
+                saving = _duration(sum(row.saving for row in kernels))
+                yield f"The kernels save an estimated {saving} in a training step."
         elif not self.remark:
             yield "No norm was found."
             yield "If you use a framework's own accelerate, which takes more, explain its result."
@@ -112,11 +118,16 @@ def _entries(rows: Sequence[Row]) -> Iterator[_Entry]:
     for row, modules in groups.items():
         path = "kernel with a gradient" if row.needs_gradient else row.path
         file = row.file and f"{os.path.basename(row.file)}:{row.line}"
+        saves = _duration(row.saving * len(modules)) if row.saving else ""
         lists = [_pattern(modules), file], row.fused, row.ends_at
         yield _Entry(
-            (str(len(modules)), row.norm, "x".join(map(str, row.shape)), row.dtype, path),
+            (str(len(modules)), row.norm, "x".join(map(str, row.shape)), row.dtype, path, saves),
             (*(", ".join(filter(None, words)) for words in lists), row.reason),
         )
+
+
+def _duration(microseconds: float) -> str:
+    return f"{microseconds:.0f} us" if microseconds < 1000 else f"{microseconds / 1000:.1f} ms"
 
 
 def _pattern(modules: Sequence[str]) -> str:

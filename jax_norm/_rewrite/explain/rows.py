@@ -1,8 +1,9 @@
 """Describes each norm of a rewritten jaxpr. It asks the lowering which path the norm takes."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 from jax.core import ShapedArray
@@ -25,10 +26,19 @@ from jax_norm._rewrite.rewrite import (
     Rewritten,
     is_norm,
 )
+from jax_norm._rewrite.weigh import estimate_of
 from jax_norm._rewrite.words import WORDS, word_for
 from jax_norm._runtime import compiler
 
 _FOLDED = "it is in the weights of the {} before it, unless a gradient passes through it"
+
+
+class _Path(NamedTuple):
+    """A row's path and reason, and the share of x that one device has."""
+
+    path: str
+    reason: str
+    share: float = 1.0
 
 
 def rows_of(rewritten: Rewritten, place: Place, verdicts: list[Verdict]) -> Iterator[Row]:
@@ -50,7 +60,7 @@ def _rows_in(jaxpr: Any, place: Place, verdicts: list[Verdict], is_hidden: bool)
             region = eqn.params["region"]
             yield from _rows_of_marker(graph, eqn, region, place, verdicts, is_hidden)
         elif is_norm(eqn):
-            path, reason = _path([eqn], [DIFFERENTIATED], verdicts)
+            path, reason, _ = _path([eqn], [DIFFERENTIATED], verdicts)
             row = _row(eqn, place, "differentiated norm", eqn.invars[0], path)
             yield dataclasses.replace(row, reason=reason)
         for inner in inner_jaxprs(eqn):
@@ -69,12 +79,14 @@ def _rows_of_marker(
 ) -> Iterator[Row]:
     mesh = cast(ShapedArray, eqn.invars[0].aval).sharding.mesh
     if region.reason:
-        path, reason = "JAX", region.reason
+        path, reason, share = _Path("JAX", region.reason)
     elif mesh.manual_axes and any(mesh.shape[name] > 1 for name in mesh.auto_axes):
-        path, reason = "JAX", "no kernel for a shard_map that leaves Auto axes"
+        path, reason, share = _Path("JAX", "no kernel for a shard_map that leaves Auto axes")
     else:
         remarks = [*[HAS_OWN_RULES] * is_hidden, *region.remarks, region.warning]
-        path, reason = _path(_expand(eqn, region), remarks, [] if mesh.manual_axes else verdicts)
+        path, reason, share = _path(
+            _expand(eqn, region), remarks, [] if mesh.manual_axes else verdicts
+        )
     (name, fused), *others = region.labels
     row = dataclasses.replace(
         _row(eqn, place, name, eqn.invars[0], path),
@@ -83,12 +95,19 @@ def _rows_of_marker(
         reason=reason,
         ends_at=_readers(graph, eqn, region) if path == "kernel" else (),
         needs_gradient=SMALL_CALL in reason,
+        saving=_saving(eqn, share) * place.repeats if path == "kernel" else 0.0,
     )
     yield row
     inside = "the shortcut's norm" if isinstance(region.geometry, Channels) else "the second norm"
     for name, fused in others:
         reason = f"it is {inside} in the row above"
-        yield dataclasses.replace(row, norm=name, fused=fused, reason=reason, module="")
+        yield dataclasses.replace(row, norm=name, fused=fused, reason=reason, module="", saving=0.0)
+
+
+def _saving(eqn: JaxprEqn, share: float) -> float:
+    """Returns the microseconds that a marker's kernels save a device with that share of x."""
+    kernels, xla = estimate_of(eqn, share)
+    return max(xla - kernels, 0.0)
 
 
 def _product_in(eqn: JaxprEqn) -> str:
@@ -105,7 +124,9 @@ def _normalized_shape(region: Region) -> tuple[int, ...]:
 def _readers(graph: Graph, eqn: JaxprEqn, region: Region) -> tuple[str, ...]:
     """Names the equations that read the last of its largest results, past any reshapes."""
     nodes = dict(region.computation.program.results)
-    results = zip(eqn.outvars, region.results, strict=True)
+    results = (
+        pair for pair in zip(eqn.outvars, region.results, strict=True) if pair[1].name in nodes
+    )
     y, _ = max(results, key=lambda pair: (steps.size(pair[0]), nodes[pair[1].name]))
     values, words = [y], []
     for var in values:
@@ -121,29 +142,29 @@ def _readers(graph: Graph, eqn: JaxprEqn, region: Region) -> tuple[str, ...]:
     return tuple(dict.fromkeys(words))
 
 
-def _path(
-    eqns: list[JaxprEqn], remarks: list[str | None], verdicts: list[Verdict]
-) -> tuple[str, str]:
-    """Returns the path and the reason for a norm that is these equations."""
+def _path(eqns: list[JaxprEqn], remarks: list[str | None], verdicts: list[Verdict]) -> _Path:
+    """Returns that of a norm that is these equations."""
+    share = 1.0
     for eqn in (eqn for eqn in eqns if eqn.primitive is primitive.primitive):
         call, types = eqn.params["call"], [cast(ShapedArray, var.aval) for var in eqn.invars]
         backend, x = type(call.task.backend), call.type_of_x(types)
         if backend.is_generated and (unavailable := compiler.why_unavailable()):
-            return "JAX", unavailable
+            return _Path("JAX", unavailable)
         if obstacle := lowering.obstacle(call, types):
-            return "JAX", f"no kernel for {obstacle}"
+            return _Path("JAX", f"no kernel for {obstacle}")
         shards = [v.shard for v in verdicts if (v.backend, v.shape) == (backend, x.shape)]
         if shards and not any(shards):
-            return "JAX", "no kernel for its sharding, which is uneven or splits what must be whole"
+            return _Path(
+                "JAX", "no kernel for its sharding, which is uneven or splits what must be whole"
+            )
         if not all(shards):
             remarks = [*remarks, "some norms of this shape have a sharding that no kernel takes"]
-        reason = lowering.reason_for_xla(
-            call, ShapedArray(next(filter(None, shards), x.shape), x.dtype)
-        )
+        shard = ShapedArray(next(filter(None, shards), x.shape), x.dtype)
+        reason, share = lowering.reason_for_xla(call, shard), shard.size / math.prod(x.shape)
         if reason not in (None, SMALL_CALL):
-            return "JAX", str(reason)
+            return _Path("JAX", str(reason))
         remarks = [*remarks, reason]
-    return "kernel", "; ".join(filter(None, remarks))
+    return _Path("kernel", "; ".join(filter(None, remarks)), share)
 
 
 def _expand(eqn: JaxprEqn, region: Region) -> list[JaxprEqn]:

@@ -59,7 +59,10 @@ def take_moves(graph: AnnotatedGraph, norm: JaxprEqn) -> None:
             after[name] = _longest(graph, follow, lambda m: _is_worth_writing(as_followed(m)))
     chains = {name: chain for name, chain in (before | after).items() if isinstance(chain, Chain)}
     if copied := tuple(name for name, chain in (before | after).items() if chain is True):
-        old, norm = norm, norm.replace(params={"region": dataclasses.replace(region, copied=copied)})
+        old, norm = (
+            norm,
+            norm.replace(params={"region": dataclasses.replace(region, copied=copied)}),
+        )
         graph.replace([old], [norm])
     if chains:
         _edit(graph, norm, chains)

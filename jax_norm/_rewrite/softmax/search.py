@@ -36,7 +36,11 @@ _NEVER_WRITTEN = "XLA never writes its scores, which a kernel would have to read
 
 
 def take_softmaxes(
-    eqns: list[JaxprEqn], outvars: Sequence[Any], recognises: bool, keeps_names: bool, weighing: Weighing
+    eqns: list[JaxprEqn],
+    outvars: Sequence[Any],
+    recognises: bool,
+    keeps_names: bool,
+    weighing: Weighing,
 ) -> tuple[list[JaxprEqn], list[NearMiss]]:
     """Returns the equations with a marker for each chain.
 

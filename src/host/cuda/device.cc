@@ -35,7 +35,9 @@ std::optional<Properties> properties_of(int ordinal) {
   // Clock rates are in kHz. DRAM transfers twice a cycle, and a multiprocessor issues to four
   // warps.
   const Properties properties = {
- get(cudaDevAttrMultiProcessorCount), get(cudaDevAttrMaxSharedMemoryPerBlockOptin), get(cudaDevAttrL2CacheSize),
+      get(cudaDevAttrMultiProcessorCount),
+      get(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+      get(cudaDevAttrL2CacheSize),
       get(cudaDevAttrMemoryClockRate) * 2e-3 * get(cudaDevAttrGlobalMemoryBusWidth) / 8,
       get(cudaDevAttrClockRate) * 1e-3 * get(cudaDevAttrMultiProcessorCount) * 4 * 32,
       get(cudaDevAttrSingleToDoublePrecisionPerfRatio)};
