@@ -27,10 +27,10 @@ _SEEDS, _LAYERS_A_SEED = (0, 1, 2, 3), 50
 
 # XLA is often several times slower than is usual for a size, and is never much faster. So its
 # estimate aims at this quantile of its times.
-_XLA_QUANTILE = 0.17
+_XLA_QUANTILE = 0.3
 
 # To take the kernels where they lose costs as much as to miss so many calls where they do not.
-_WRONG_CHOICE = 15
+_WRONG_CHOICE = 4
 
 # The weight of the estimates' errors beside that of the choices, and how soft a choice's edge is.
 _ERRORS, _SOFTNESS = 2.0, 0.05
@@ -76,7 +76,7 @@ def lower(call: Call) -> tuple[Work | None, list[jax.stages.Lowered]]:
     with _on_the_kernels(call) as weighed:
         steps = (jax.jit(run.step_of(call.function(i))) for i in (None, "xla"))
         programs = [step.lower(*run.step_types(call)) for step in steps]
-    return (weighed or [None])[-1], programs
+    return weighed[-1] if weighed else None, programs
 
 
 def is_whole(call: Call, work: Work) -> bool:

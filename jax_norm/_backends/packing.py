@@ -6,6 +6,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_norm._region.arrays import Arrays, Names, Shape, is_symbolic
 from jax_norm._region.windows import WINNERS, Windows
@@ -73,9 +74,14 @@ class Stack(Packing):
 
 @dataclasses.dataclass(frozen=True)
 class Pooled(Packing):
-    """A value for each window: a pooled result, its gradient, or the `WINNERS` of a maximum."""
+    """A value for each window: a pooled result, its gradient, or the `WINNERS` of a maximum.
+
+    Attributes:
+      dtype_before: That of the array that was pooled.
+    """
 
     windows: Windows
+    dtype_before: np.dtype
 
     def shape(self, x_shape: Shape) -> Shape:
         return self.windows.pooled_shape(x_shape)

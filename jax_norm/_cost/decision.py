@@ -23,7 +23,7 @@ SMALL_ELEMENTS = {1: 2**22, 2: 2**16}
 _SMALL_SOFTMAX, _NARROW_SOFTMAX = 2**22, 32
 
 # Both estimates can be off, so the kernels must win by this factor, give or take a microsecond.
-MARGIN, TIE_MICROSECONDS = 1.12, 1.0
+MARGIN, TIE_MICROSECONDS = 1.2, 1.0
 
 # The kernels clearly lose if they take so many times XLA's time, and so much more.
 _CLEAR_LOSS, _CLEAR_LOSS_MICROSECONDS = 1.5, 10.0
@@ -101,7 +101,7 @@ def decide(case: Case) -> Decision:
 
 
 def _suits_rows(case: Case) -> bool:
-    """Returns whether the row kernels can run a group norm, and are faster than the slab kernels."""
+    """Returns whether the row kernels can run a group norm, and faster than the slab kernels."""
     work = case.work
     if not (case.may_be_rows and work and isinstance(work.sizes, SlabSizes)):
         return False
@@ -112,9 +112,9 @@ def _suits_rows(case: Case) -> bool:
 
 
 def _xla_is_faster(work: Work, occasion: Occasion) -> bool:
-    if work.is_softmax and isinstance(work.sizes, RowSizes):
-        if work.elements <= _SMALL_SOFTMAX or work.sizes.width <= _NARROW_SOFTMAX:
-            return True
+    is_narrow = isinstance(work.sizes, RowSizes) and work.sizes.width <= _NARROW_SOFTMAX
+    if work.is_softmax and (is_narrow or work.elements <= _SMALL_SOFTMAX):
+        return True
     kernels, xla = Estimate.of(work)
     if occasion in (Occasion.FUSION, Occasion.LOWERING):  # These see only a part of the work.
         return kernels > _CLEAR_LOSS * xla + _CLEAR_LOSS_MICROSECONDS

@@ -24,10 +24,11 @@ _PLANNERS_RATE = 22e3
 
 _WARP, _SECTOR_BYTES = 32, 32
 
-# From these sizes on, XLA spreads a reduction of columns, or of a row, over two launches.
-_LONG_COLUMN, _LONG_ROW = 2**12, 2**14
+# From these sizes on, XLA spreads a sum over two launches: that of a parameter's gradient, of any
+# other column, and of a row.
+_LONG_GRADIENT, _LONG_COLUMN, _LONG_ROW = 2**9, 2**12, 2**14
 
-_FULL_GPU = 2**22  # XLA's launches get longer until an array has so many elements.
+_FULL_GPU = 2**22  # A launch takes longer to fill and drain the GPU, up to so many elements.
 
 
 class Terms(NamedTuple):
@@ -59,33 +60,32 @@ class Terms(NamedTuple):
 
 def on_xla(work: Work, gpu: Gpu) -> Terms:
     """XLA fuses all that it can into each reduction, and makes one more pass for the results."""
-    sizes, (forward, backward) = work.sizes, work.directions
+    sizes = work.sizes
     if isinstance(sizes, SlabSizes):
-        values, summed = sizes.outer * sizes.inner * sizes.group, sizes.samples
+        values, sharing_rows, narrowness = sizes.outer * sizes.inner * sizes.group, 0, 0.0
         column = sizes.outer if sizes.group < sizes.channels else 1
-        summed *= sizes.outer * sizes.inner * (sizes.samples > 1 and sizes.has_parameters)
-        narrowness = 0.0
+        has_sums = sizes.has_parameters and sizes.samples > 1  # Otherwise they are its reductions.
+        sharers = sizes.samples * sizes.outer * sizes.inner * has_sums
     else:
-        values, column, summed = sizes.width, 1, sizes.rows * bool(sizes.tables)
+        values, column = sizes.width, 1
+        sharers = sharing_rows = sizes.rows * bool(sizes.tables)
         narrowness = max(_WARP / sizes.width - 1, 0) * bool(sizes.tables)
-    stages, parameters = forward.stages + work.is_centered, 1 + work.is_centered
-    reductions = stages + backward.stages
+    reductions = sum(direction.stages for direction in work.directions) + work.is_centered
     delays = {
-        "launches": _depth(work.elements, _FULL_GPU),
+        "launches": 2,
         "reductions": reductions * _depth(values, 4 * _LONG_ROW),
-        "long_reductions": reductions * (values > (_LONG_COLUMN if column > 1 else _LONG_ROW)),
         "column_reductions": reductions * _depth(column, _LONG_COLUMN),
-        "parameter_sums": parameters * _depth(summed, _LONG_COLUMN),
-        "program_length": work.instructions,
+        "long_reductions": reductions * (values > (_LONG_COLUMN if column > 1 else _LONG_ROW)),
+        "parameter_sums": (1 + work.is_centered) * _depth(sharers, _LONG_COLUMN),
+        "long_parameter_sums": sharing_rows > _LONG_GRADIENT,
     }
     memory = {
         "bytes": work.bytes,
-        "bytes_read_again": stages * forward.read + backward.stages * backward.read,
-        "narrow_parameter_sums": narrowness,
-        "turned_bytes": work.turned,
+        "moved_bytes": work.moved + work.turned + work.copied,
         "pooled_bytes": work.taps * work.itemsize,
+        "narrow_parameter_sums": narrowness,
     }
-    arithmetic = {"reduced_elements": reductions, "instructions": work.instructions}
+    arithmetic = {"reduced_words": reductions * work.real_words, "instructions": work.instructions}
     return _terms("xla", work, gpu, delays, memory, arithmetic)
 
 
@@ -99,57 +99,55 @@ def on_kernels(work: Work, gpu: Gpu) -> Terms:
 def _on_rows(work: Work, sizes: RowSizes, gpu: Gpu) -> Terms:
     words, has_tables = sizes.width * work.real_words, bool(sizes.tables)
     is_ragged, is_narrow = words % 4 != 0, words <= 32  # A ragged row starts inside a vector.
-    threads = math.ceil((words + 3 * is_ragged) / _THREAD_WORDS)
-    share = threads / sizes.width  # The threads for each element.
+    needed = math.ceil((words + 3 * is_ragged) / _THREAD_WORDS)
+    threads = _WARP * math.ceil(needed / _WARP) if needed > _WARP else 2 ** (needed - 1).bit_length()
     thread_bytes = min(sizes.width, _THREAD_WORDS // work.real_words) * work.itemsize
+    is_loss = work.directions[0].written == 0  # It is summed in pieces, however wide its rows are.
+    is_read_twice = words > _CLUSTER_WORDS and not is_loss
     delays = {
-        "launches": 2,
+        "launches": 2 + work.copied / work.itemsize,
         "filling": _depth(work.elements, _FULL_GPU) ** 4,
-        "merge_launch": has_tables and sizes.rows * threads > _BLOCK_THREADS,
-        "ragged_start": is_ragged * (1 + has_tables),
+        "merge_launch": has_tables and sizes.rows * needed > _BLOCK_THREADS,
+        "ragged_start": is_ragged,
         "half_vectors": work.itemsize == 2 and words % 8 == 4,
-        "clusters": (words > _BLOCK_WORDS) * (1 + has_tables),
+        "wide_tables": has_tables * min(words / _CLUSTER_WORDS, 1),
+        "narrow_type_in_clusters": has_tables and words > _BLOCK_WORDS and work.itemsize == 2,
         "spread_parameters": has_tables and sizes.spreads,
-        "copies": work.copied / work.itemsize,
     }
     memory = {
-        "bytes": work.bytes + 2 * work.copied,
+        "bytes": work.bytes + work.turned + 2 * work.copied,
+        "bytes_read_twice": work.read * is_read_twice,
         # In a narrow row a thread's elements are adjacent, so a warp's loads scatter.
         "scattered_bytes": work.bytes * is_narrow * max(thread_bytes / 16 - 1, 0),
-        "turned_bytes": work.turned,
-        # Each table is written, read and summed in float32.
-        "table_bytes": 4 * sizes.tables / sizes.rows,
+        "table_bytes": 4 * sizes.tables / sizes.rows,  # Their gradients are summed in float32.
     }
+    share = threads / sizes.width * (0.6 if is_loss else 1)  # A loss makes 3 of a norm's 5 moves.
     arithmetic = {
         "threads": share,
-        "instructions": work.instructions,
         "ragged_threads": share * is_ragged * (1 + has_tables),
-        "narrow_ragged_threads": share * is_narrow * is_ragged,
         "narrow_threads_with_tables": share * is_narrow * (sizes.tables > 1),
-        "threads_that_read_twice": share * (words > _CLUSTER_WORDS),
     }
     return _terms("rows", work, gpu, delays, memory, arithmetic)
 
 
 def _on_slabs(work: Work, sizes: SlabSizes, gpu: Gpu) -> Terms:
-    # The split kernels read more, and XLA pools each channel's statistics between them.
+    # The split kernels read x again, and XLA pools each channel's statistics between them.
     is_split = not fits_a_block(sizes.group, sizes.inner, 4 * work.real_words)
     planned, waves, vector = _planned(work, sizes._replace(group=1) if is_split else sizes, gpu)
     # Short planes waste loads where they end inside a sector.
     has_short_planes = sizes.inner > 1 and sizes.inner * work.itemsize % _SECTOR_BYTES != 0
     delays = {
-        "launches": 2 + (sizes.has_parameters and sizes.samples > 1),
+        "launches": 2 + (sizes.has_parameters and sizes.samples > 1) + work.copied / work.itemsize,
         "planned": planned,
         "planned_without_vectors": planned * (vector == 1),
         "waves": waves,
-        "waves_of_groups": waves * (sizes.group > 1),
+        "groups": sizes.group > 1,
         "ragged_start": sizes.inner > 1 and sizes.inner % vector != 0,
         "split": is_split,
-        "copies": work.copied / work.itemsize,
     }
     memory = {
-        "further_bytes": 2 * work.copied + is_split * sum(d.read for d in work.directions),
-        "short_plane_bytes": work.bytes * has_short_planes * min(1, 40 / sizes.inner),
+        "further_bytes": 2 * work.copied + work.read * is_split,
+        "short_plane_bytes": work.bytes * has_short_planes * min(_SECTOR_BYTES / sizes.inner, 1),
         "pooled_bytes": work.taps * work.itemsize,
     }
     return _terms("slabs", work, gpu, delays, memory, {"instructions": work.instructions})

@@ -78,7 +78,8 @@ class Work:
     Attributes:
       itemsize: That of x, or of the widest array of its size.
       as_rows: Whether the row kernels run it, though it is a group norm.
-      turned: For each element, the bytes of the arrays whose last axis a move changes.
+      moved: For each element, the bytes of the arrays that have a move.
+      turned: Likewise, of those whose last axis it changes.
       copied: Likewise, those that XLA copies for the kernels, and would otherwise fuse.
       zeros: Likewise, those of a pad, or of the gradient of what a slice leaves out.
       taps: If it pools, the windows that have one element, on average.
@@ -91,6 +92,7 @@ class Work:
     is_softmax: bool = False
     is_float64: bool = False
     as_rows: bool = False
+    moved: int = 0
     turned: int = 0
     copied: int = 0
     zeros: float = 0
@@ -117,9 +119,13 @@ class Work:
         return math.prod(self.sizes[: 2 if isinstance(self.sizes, RowSizes) else 4])
 
     @property
+    def read(self) -> float:
+        return sum(direction.read for direction in self.directions)
+
+    @property
     def bytes(self) -> float:
         """The fewest that both directions can move, for each element."""
-        return self.zeros + sum(own.read + own.written for own in self.directions)
+        return self.read + sum(direction.written for direction in self.directions) + self.zeros
 
     @property
     def instructions(self) -> int:
@@ -151,6 +157,7 @@ def work_of(region: Region, dtypes: tuple[np.dtype, ...], mapped: int = 1) -> Wo
         is_softmax=region.is_softmax,
         is_float64=computation.arithmetic == np.float64,
         as_rows=isinstance(region.geometry, Channels) and region.geometry.as_rows,
+        moved=sum(types[name].itemsize for name, _ in region.moves),
         turned=sum(types[name].itemsize for name, move in region.moves if not can_read(move)),
         copied=sum(types[name].itemsize for name in region.copied),
         zeros=sum(types[name].itemsize * _spare(move) for name, move in region.moves)

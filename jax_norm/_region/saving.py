@@ -17,7 +17,7 @@ def differentiate(
     program: Program,
     given: tuple[str, ...],
     wanted: tuple[str, ...],
-    array_bytes: Mapping[str, int],
+    array_bytes: Mapping[str, float],
     candidates: Mapping[int, np.dtype],
 ) -> tuple[Program, Program, Saved]:
     """Returns forward, backward, and what the one writes for the other. See `_choose_saved`."""
@@ -32,7 +32,7 @@ def _choose_saved(
     program: Program,
     given: tuple[str, ...],
     wanted: tuple[str, ...],
-    array_bytes: Mapping[str, int],
+    array_bytes: Mapping[str, float],
     candidate_bytes: Mapping[int, float],
 ) -> Saved:
     """Returns the nodes that forward should keep, so that both directions move the fewest bytes.

@@ -104,18 +104,15 @@ class Windows:
         """Returns the gradient of the array that was pooled, which has that shape."""
         counts = [axis.windows for axis in self.axes]
         pooled = self._as_images(gradient, counts).astype(arithmetic_for(gradient.dtype))
-        if self.sums_all:
-            terms = [jnp.broadcast_to(pooled, (*pooled.shape[:-3], self.positions, *shape[-2:]))]
-        else:
-            won = None if winners is None else self._as_images(winners, counts)
-            terms = [
-                jax.lax.pad(
-                    pooled if won is None else jnp.where(won == number, pooled, 0),
-                    pooled.dtype.type(0),
-                    edges,
-                )
-                for number, edges in enumerate(self._edges_of_taps(pooled))
-            ]
+        won = None if winners is None else self._as_images(winners, counts)
+        terms = [
+            jax.lax.pad(
+                pooled if won is None else jnp.where(won == number, pooled, 0),
+                pooled.dtype.type(0),
+                edges,
+            )
+            for number, edges in enumerate(self._edges_of_taps(pooled))
+        ]
         total = functools.reduce(jnp.add, terms)
         return total.reshape(*total.shape[: len(shape) - 3], shape[-3], *total.shape[-2:])
 

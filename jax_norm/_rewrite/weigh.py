@@ -69,8 +69,8 @@ class Weighing:
             region = eqn.params["region"]
             work = work_of(region, tuple(map(dtype, eqn.invars)), self.mapped)
             reason = decide(Case(Occasion.FUSED, region.implementation, work=work)).reason
-            if reason := reason or (_would_be_kept(graph, eqn) and WOULD_BE_KEPT):
-                losers[eqn.source_info] = reason
+            if reason or _would_be_kept(graph, eqn):
+                losers[eqn.source_info] = reason or WOULD_BE_KEPT
         return losers
 
 

@@ -33,7 +33,9 @@ def arrange(task: Task, operands: Arrays, results: Names, launch: Launch) -> Arr
     def as_written(name: str, wanted: ArrayType) -> ArrayType:
         if isinstance(wanted.packing, Pooled) and (windows := wanted.packing.windows).sums_all:
             pieces = Windows.in_a_row(windows.positions, min(windows.taps, _TAPS_OF_A_MEAN))
-            return wanted._replace(dtype=task.arithmetic, packing=Pooled(pieces))
+            return wanted._replace(
+                dtype=task.arithmetic, packing=dataclasses.replace(wanted.packing, windows=pieces)
+            )
         shape = channels if task.is_per_row(name, x.shape) else x.shape
         is_final = wanted.packing or wanted.shape(x.shape) == shape
         return wanted if is_final else ArrayType.of(task.arithmetic, shape, x.shape)

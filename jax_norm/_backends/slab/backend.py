@@ -12,6 +12,7 @@ from jax_norm._backends.backend import (
     Directions,
     Launch,
     Request,
+    RunTask,
     bytes_per_element,
 )
 from jax_norm._backends.codegen import attributes
@@ -23,10 +24,12 @@ from jax_norm._backends.slab.spec import spec_of
 from jax_norm._backends.task import ArrayType, Shaped, Task, shape_of_x
 from jax_norm._region import linear
 from jax_norm._region.arrays import FLOAT32, Arrays, Names
+from jax_norm._region.backward import gradient_name
 from jax_norm._region.bits import BITS, best_predicate, keep_bits
 from jax_norm._region.channels import by_channel
 from jax_norm._region.pool import Pool
 from jax_norm._region.program import Program, Span, needed_for
+from jax_norm._region.region import Computation
 from jax_norm._region.saving import differentiate
 from jax_norm._region.windows import POOLED, WINNERS
 from jax_norm._runtime import extension
@@ -67,16 +70,18 @@ class GeneratedSlabs(Backend):
         types = result_types(request, forward, dtypes | dict(computation.dtypes))
 
         types.pop(POOLED, None)
-        bits = _bits(request, {**request.types, **types})
+        windows, streamed = computation.windows, {**request.types, **types}
+        if windows and windows.sums_all:  # See `call`.
+            streamed[POOLED] = request.types["x"]._replace(dtype=_dtype_before_pooling(computation))
+        bits = _bits(request, streamed)
         predicate = best_predicate(backward, sizes | bytes_per_element(types)) if bits else None
         if predicate is not None:
             forward, backward = keep_bits(forward, backward, saved, predicate)
             types[BITS] = ArrayType(BYTE, request.types["x"].varies, bits)
         kept, results = {*backward.operands}, dict(forward.results)
-        if windows := computation.windows:
-            pooled = ArrayType(
-                dict(computation.dtypes)[POOLED], request.types["x"].varies, Pooled(windows)
-            )
+        if windows:
+            packing = Pooled(windows, _dtype_before_pooling(computation))
+            pooled = ArrayType(dict(computation.dtypes)[POOLED], request.types["x"].varies, packing)
             types[POOLED] = pooled
             if windows.is_max and request.wanted:
                 types[WINNERS], results[WINNERS] = pooled._replace(dtype=BYTE), results[POOLED]
@@ -84,6 +89,20 @@ class GeneratedSlabs(Backend):
         types = {n: t for n, t in types.items() if n in kept or n in dict(computation.dtypes)}
         forward = forward.with_results({name: results[name] for name in types})
         return Directions(forward, backward, types, frozenset(kept))
+
+    def call(
+        self, task: Task, operands: Arrays, gradients: Arrays, results: Names, run: RunTask
+    ) -> Arrays:
+        """Passes a mean's gradient as an ordinary operand, which is the same at each position."""
+        name, shape = gradient_name(POOLED), shape_of_x(operands)
+        packing = task.packing_of(name)
+        if isinstance(packing, Pooled) and packing.windows.sums_all:
+            gradient = gradients[name].astype(packing.dtype_before)
+            if gradient.shape[-3] > 1:
+                gradient = gradient.repeat(packing.windows.positions, axis=-3)
+            task = task.with_types({name: ArrayType.of(gradient.dtype, gradient.shape, shape)})
+            gradients = gradients | {name: gradient}
+        return run(task, operands, gradients, results)
 
     def handed_to_apply(self, program: Program, results: Iterable[str]) -> dict[str, int]:
         """Returns the last values that are computed for each channel."""
@@ -126,6 +145,11 @@ class GeneratedSlabs(Backend):
             lambda: {name: np.int32(size) for name, size in sizes.items()} | compiled(),
             extension.require().slab_region_workspace_bytes(pairs, channels * task.real_words),
         )
+
+
+def _dtype_before_pooling(computation: Computation) -> np.dtype:
+    node = computation.program.nodes[dict(computation.program.results)[POOLED]]
+    return np.dtype(str(node.param)) if node.op == "narrow" else computation.arithmetic
 
 
 def _streams(request: Request, array: ArrayType) -> bool:

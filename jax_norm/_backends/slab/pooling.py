@@ -7,16 +7,14 @@ from jax_norm._backends.codegen.buffers import Role
 from jax_norm._backends.codegen.expressions import literal, type_of
 from jax_norm._backends.codegen.maps import type_and_map
 from jax_norm._backends.slab.spec import SlabSpec
-from jax_norm._region.windows import WINNERS, Windows
+from jax_norm._region.windows import WINNERS
 
 _LOADED_BYTES = 144  # A thread keeps so much of its inputs in flight, in its registers.
-
-_CELL_OF_A_MEAN = 4  # In positions.
 
 
 def definition(spec: SlabSpec) -> Iterator[str]:
     if spec.windows:
-        axes = (f"WindowAxis{{{', '.join(map(str, axis))}}}" for axis in _walked(spec).axes)
+        axes = (f"WindowAxis{{{', '.join(map(str, axis))}}}" for axis in spec.windows.axes)
         yield f"using W = Windows<{spec.channels}, {', '.join(axes)}>;"
 
 
@@ -30,7 +28,8 @@ def needs(spec: SlabSpec) -> dict[str, int]:
 
 def pass_over_windows(spec: SlabSpec, at_each_tap: Iterable[str]) -> Iterator[str]:
     """Yields forward's second pass. Those lines read the arrays `loaded`, and add to `pooled`."""
-    windows = _walked(spec)
+    windows = spec.windows
+    assert windows is not None
     yield "each_window<W, false>(walk, [&](uint32_t window) {"
     yield f"{'WindowMax' if windows.is_max else 'WindowSum'}<V> pooled;"
     yield from _each_tap(spec, spec.passes[1], "W", windows.taps, at_each_tap)
@@ -46,14 +45,14 @@ def pass_over_windows(spec: SlabSpec, at_each_tap: Iterable[str]) -> Iterator[st
 def pass_over_cells(spec: SlabSpec, is_first: bool, at_each_tap: Iterable[str]) -> Iterator[str]:
     """Yields one of backward's passes. Those lines read the arrays `loaded`, and `gradient`."""
     assert spec.windows is not None
-    windows, inputs = _walked(spec), spec.with_role(Role.POOLED)
+    windows, inputs = spec.windows, spec.with_role(Role.POOLED)
     number = next(number for number, buffer in inputs.items() if buffer.name != WINNERS)
     winners = spec.number_of(WINNERS) if windows.is_max else number
     yield f"each_window<W::Cells, {literal(is_first)}>(walk, [&](uint32_t window) {{"
     kind = type_of(inputs[number].dtype)
     yield f"CellGradient<{kind}, V, W, {literal(windows.is_max)}> gradient;"
     args = f"{number}, {winners}, window, walk.first_channel, kAligned, gradient"
-    yield from _aligned_or_not([f"load_gradient<{literal(spec.windows.sums_all)}>({args});"])
+    yield from _aligned_or_not([f"load_gradient({args});"])
     taps = math.prod(axis.stride for axis in windows.axes)
     yield from _each_tap(spec, spec.passes[not is_first], "W::Cells", taps, at_each_tap)
     yield "});"
@@ -68,14 +67,6 @@ def read_loaded(spec: SlabSpec, number: int, name: str) -> tuple[str, str]:
         return f"Values {name}; gradient.at(first + t, {name});", f"{name}[i]"
     call = f"widen<{type_of(buffer.dtype)}>(loaded{number}[t].words, {name});"
     return f"Values {name}; {call}", f"{name}[i]"
-
-
-def _walked(spec: SlabSpec) -> Windows:
-    """Returns the windows that threads take. For a mean's gradient, those are parts of an image."""
-    assert spec.windows is not None
-    if spec.windows.sums_all and not spec.pools:
-        return Windows.in_a_row(spec.windows.positions, _CELL_OF_A_MEAN)
-    return spec.windows
 
 
 def _each_tap(

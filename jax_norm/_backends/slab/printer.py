@@ -14,7 +14,6 @@ from jax_norm._backends.slab import pooling
 from jax_norm._backends.slab.carry import SPARE_BYTES, Carried, choose_carried
 from jax_norm._backends.slab.spec import STREAMED, SlabSpec
 from jax_norm._region.program import POOLS, Span
-from jax_norm._region.windows import POOLED
 
 _KERNEL = "jax_norm::slab::kernel<jax_norm::region::Op>"
 _SYMBOL = "_ZN8jax_norm4slab6kernelINS_6region2OpEEEvNT_4ArgsENS0_4PlanEPv"
@@ -255,7 +254,8 @@ class _Op:
             short = self._loop(self.carried.second_pass, reads_carried=True)
             yield from ["if (carried) {", *short, "return; }"]
         if spec.pools:
-            value = self._name(spec.outputs[spec.number_of(POOLED)])
+            # The winners are of the same values, and may be all that a recomputation needs.
+            value = self._name(spec.outputs[min(spec.with_role(Role.POOLED_OUTPUT))])
             loop = self._loop(nodes, [f"taps[i] = {value};"], at_taps=True)
             yield from pooling.pass_over_windows(
                 spec, ["Values taps;", *loop, "pooled.add(first + t, taps);"]
@@ -302,8 +302,9 @@ class _Op:
                 inside.append(f"{out} |= {self._name(result)} ? 1u << i : 0u;")
             else:
                 before.append(f"Values {out};")
-                if self.nodes[result].span > Span.ROW:
-                    result = unrounded(self.nodes, result, buffer.dtype)
+                exact = unrounded(self.nodes, result, buffer.dtype)
+                if self.nodes[result].span > Span.ROW and exact in numbers:  # Not if it is carried.
+                    result = exact
                 inside.append(f"{out}[i] = {self._name(result)};")
             after.append(f"write_{self._method(number)}({number}, at, {out});")
         yield from [*before, "#pragma unroll", "for (int i = 0; i < V; ++i) {"]

@@ -32,8 +32,10 @@ def chain_before(graph: AnnotatedGraph, norm: JaxprEqn, var: Any, depth: int) ->
             return Chain.of(var)
         name = "reshape" if is_reshape(graph, eqn) else eqn.primitive.name
         below = below._replace(is_private=below.is_private and graph.has_one_use(var))
-        # XLA would write a shared value anyway, unless it is a transpose that only gets sliced.
+        # XLA would write a shared value anyway, unless it is a transpose that only gets sliced, or
+        # a concatenation that it fuses into matrix products.
         is_free = name == "reshape" or (name == "transpose" and below.has_slice)
+        is_free |= name == "concatenate" and _others_are_products(graph, var)
         if name not in _STEPS or not (below.is_private or is_free) or _is_strided(eqn):
             return Chain.of(var)
         if name == "transpose" and _swaps_a_product(graph, eqn):
@@ -51,18 +53,23 @@ def _is_strided(eqn: JaxprEqn) -> bool:
     return any(stride != 1 for stride in eqn.params.get("strides") or ())
 
 
+def _others_are_products(graph: AnnotatedGraph, var: Any) -> bool:
+    others = [user for user in graph.users(var) if user.primitive.name != "dot_general"]
+    return len(others) == 1 and not graph.is_used_outside(var, graph.users(var))
+
+
 def _swaps_a_product(graph: AnnotatedGraph, transpose: JaxprEqn) -> bool:
-    """Returns whether it only swaps a product's rows with its columns, which XLA does for free."""
-    product = graph.producer(transpose.invars[0])
+    return [*transpose.params["permutation"]] == swap_of_product(graph, transpose.invars[0])
+
+
+def swap_of_product(graph: AnnotatedGraph, var: Any) -> list[int] | None:
+    """For a product, returns the order of axes with its columns first. XLA gives that for free."""
+    product = graph.producer(var)
     if product is None or product.primitive.name != "dot_general":
-        return False
+        return None
     (contracted, _), (batch, _) = product.params["dimension_numbers"]
-    axes, columns = (
-        range(len(shape(product.outvars[0]))),
-        len(shape(product.invars[0])) - len(contracted),
-    )
-    swapped = [*axes[: len(batch)], *axes[columns:], *axes[len(batch) : columns]]
-    return [*transpose.params["permutation"]] == swapped
+    axes, columns = range(len(shape(var))), len(shape(product.invars[0])) - len(contracted)
+    return [*axes[: len(batch)], *axes[columns:], *axes[len(batch) : columns]]
 
 
 def _piece(eqn: JaxprEqn, source: Move, start: int, size: int) -> Move:

@@ -19,7 +19,7 @@ struct bool8 {
 template <int kMantissaBits, int kLeastPower>
 __device__ float round_magnitude(float magnitude) {
   const uint32_t exponent =
-      max(__float_as_uint(magnitude) >> 23, 127u + kLeastPower + kMantissaBits);
+      max(__float_as_uint(magnitude) >> 23, uint32_t{127 + kLeastPower + kMantissaBits});
   const float large = __uint_as_float(exponent + 23 - kMantissaBits << 23);
   return __fadd_rn(__fadd_rn(magnitude, large), -large);
 }

@@ -137,14 +137,13 @@ class SlabBase : public Variant {
     return __ldg(data<uint8_t>(buffer) + byte_of({offset, 0, 0}));
   }
 
-  // With kIsMean, the array has one value for each image, which all of its windows share.
-  template <bool kIsMean, class T, class W, bool kHasWinners>
+  template <class T, class W, bool kHasWinners>
   __device__ void load_gradient(int buffer, int winners, uint32_t cell, int channel,
                                 bool is_aligned,
                                 CellGradient<T, V, W, kHasWinners>& gradient) const {
 #pragma unroll
     for (int which = 0; which < W::kOverlap; ++which) {
-      const auto window = kIsMean ? W::image_of(cell, channel) : W::reaching(cell, which, channel);
+      const auto window = W::reaching(cell, which, channel);
       gradient.load_window(which, data<T>(buffer), data<uint8_t>(winners), window, is_aligned);
     }
   }

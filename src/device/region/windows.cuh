@@ -64,10 +64,6 @@ struct Windows {
     return pooled.in_image(window, channel);
   }
 
-  __device__ static Element image_of(uint32_t window, int channel) {
-    return Digits{}.in_image(window / kToCover, channel);
-  }
-
   // One of the kOverlap windows that reach into a cell.
   __device__ static Element reaching(uint32_t cell, uint32_t which, int channel) {
     Digits pooled;

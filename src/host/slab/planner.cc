@@ -41,6 +41,7 @@ constexpr double kDriftRun = 39;
 constexpr double kDriftBytes = 400e6;
 
 constexpr int kLineBytes = 128;
+constexpr int kAtomBytes = 64;  // DRAM reads so many at once. Two rounds that share them both do.
 constexpr int kSectorBytes = 32;
 constexpr int kShortPlaneBytes = 512;
 
@@ -59,7 +60,9 @@ double dram_penalty(const Problem& problem, const Plan& plan, double bytes) {
   const double waste = kRunWaste + kMaskWaste * problem.has_flat_mask + straddle * straddles;
   const double in_work = static_cast<double>(run) * plan.slabs_per_round;
   const double drift = std::pow(kDriftRun / run, 2) * apart;
-  const double in_rounds = kRoundWaste / in_work + kPartOfALine * (in_work < kLineBytes);
+  const bool splits_atoms = std::gcd(run * plan.slabs_per_round, row) % kAtomBytes != 0;
+  const double in_rounds =
+      (kRoundWaste + kAtomBytes * splits_atoms) / in_work + kPartOfALine * (in_work < kLineBytes);
   return 1 + waste / run + drift + (in_work < row ? in_rounds : 0);
 }
 
