@@ -30,7 +30,7 @@ _SEEDS, _LAYERS_A_SEED = (0, 1, 2, 3), 50
 _XLA_QUANTILE = 0.3
 
 # To take the kernels where they lose costs as much as to miss so many calls where they do not.
-_WRONG_CHOICE = 4
+_WRONG_CHOICE = 3
 
 # The weight of the estimates' errors beside that of the choices, and how soft a choice's edge is.
 _ERRORS, _SOFTNESS = 2.0, 0.05
@@ -50,7 +50,7 @@ class Sample(NamedTuple):
 
 
 @contextlib.contextmanager
-def _on_the_kernels(call: Call) -> Iterator[list[Work]]:
+def on_the_kernels(call: Call) -> Iterator[list[Work]]:
     """Lets the kernels win every choice, and notes what was weighed.
 
     Of the group norms that the row kernels could run, they get two in three.
@@ -73,7 +73,7 @@ def _on_the_kernels(call: Call) -> Iterator[list[Work]]:
 
 def lower(call: Call) -> tuple[Work | None, list[jax.stages.Lowered]]:
     """Returns the work of the call's region if it has one, and its step on each path."""
-    with _on_the_kernels(call) as weighed:
+    with on_the_kernels(call) as weighed:
         steps = (jax.jit(run.step_of(call.function(i))) for i in (None, "xla"))
         programs = [step.lower(*run.step_types(call)) for step in steps]
     return weighed[-1] if weighed else None, programs

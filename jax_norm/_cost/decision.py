@@ -25,6 +25,10 @@ _SMALL_SOFTMAX, _NARROW_SOFTMAX = 2**22, 32
 # Both estimates can be off, so the kernels must win by this factor, give or take a microsecond.
 MARGIN, TIE_MICROSECONDS = 1.2, 1.0
 
+# Under `accelerate`, a short call of an ordinary layer keeps its kernel in a near tie. A model
+# cannot feel the difference, and at small sizes it then takes the same path as at large ones.
+_SHORT_MICROSECONDS, _SHORT_TIE_MICROSECONDS = 13.0, 2.0
+
 # The kernels clearly lose if they take so many times XLA's time, and so much more.
 _CLEAR_LOSS, _CLEAR_LOSS_MICROSECONDS = 1.5, 10.0
 
@@ -118,4 +122,6 @@ def _xla_is_faster(work: Work, occasion: Occasion) -> bool:
     kernels, xla = Estimate.of(work)
     if occasion in (Occasion.FUSION, Occasion.LOWERING):  # These see only a part of the work.
         return kernels > _CLEAR_LOSS * xla + _CLEAR_LOSS_MICROSECONDS
+    if occasion == Occasion.FUSED and kernels < _SHORT_MICROSECONDS and work.is_ordinary:
+        return kernels > xla + _SHORT_TIE_MICROSECONDS
     return MARGIN * kernels > xla + TIE_MICROSECONDS

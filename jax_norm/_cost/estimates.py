@@ -22,6 +22,8 @@ _BLOCK_WORDS, _CLUSTER_WORDS = 4096, 65536
 # The slab planner's estimate assumes that each multiprocessor gets so many bytes a microsecond.
 _PLANNERS_RATE = 22e3
 
+_NEVER = 1e12  # The microseconds of a call that has no plan.
+
 _WARP, _SECTOR_BYTES = 32, 32
 
 # From these sizes on, XLA spreads a sum over two launches: that of a parameter's gradient, of any
@@ -100,7 +102,9 @@ def _on_rows(work: Work, sizes: RowSizes, gpu: Gpu) -> Terms:
     words, has_tables = sizes.width * work.real_words, bool(sizes.tables)
     is_ragged, is_narrow = words % 4 != 0, words <= 32  # A ragged row starts inside a vector.
     needed = math.ceil((words + 3 * is_ragged) / _THREAD_WORDS)
-    threads = _WARP * math.ceil(needed / _WARP) if needed > _WARP else 2 ** (needed - 1).bit_length()
+    threads = (
+        _WARP * math.ceil(needed / _WARP) if needed > _WARP else 2 ** (needed - 1).bit_length()
+    )
     thread_bytes = min(sizes.width, _THREAD_WORDS // work.real_words) * work.itemsize
     is_loss = work.directions[0].written == 0  # It is summed in pieces, however wide its rows are.
     is_read_twice = words > _CLUSTER_WORDS and not is_loss
@@ -198,9 +202,12 @@ def _planned(work: Work, sizes: SlabSizes, gpu: Gpu) -> tuple[float, int, int]:
             vectors.shape, size, work.itemsize, *moved, False, sizes.group, vectors.copies
         )
         problem.real_words = work.real_words
-        if (plan := slab.make_plan(problem, device, slab.Mode.FUSED)) is None:
-            return math.inf, 0, size
-        microseconds += slab.estimate(problem, device, plan)
-        waves += slab.count_waves(device, plan)
+        fused = slab.make_plan(problem, device, slab.Mode.FUSED)
+        split = (slab.make_plan(problem, device, m) for m in (slab.Mode.REDUCE, slab.Mode.APPLY))
+        for plan in [fused] if fused else split:  # As the handler chooses.
+            if plan is None:
+                return _NEVER, 0, size
+            microseconds += slab.estimate(problem, device, plan)
+            waves += slab.count_waves(device, plan)
     speed = gpu.bytes_per_microsecond / (_PLANNERS_RATE * gpu.multiprocessors)
     return microseconds / speed, waves, size

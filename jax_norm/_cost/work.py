@@ -119,6 +119,13 @@ class Work:
         return math.prod(self.sizes[: 2 if isinstance(self.sizes, RowSizes) else 4])
 
     @property
+    def is_ordinary(self) -> bool:
+        """Whether its rows or channels are a multiple of 8, and it neither pools nor needs a copy."""
+        sizes = self.sizes
+        last = sizes.width if isinstance(sizes, RowSizes) else sizes.channels * sizes.inner
+        return last % 8 == 0 and not (self.taps or self.copied)
+
+    @property
     def read(self) -> float:
         return sum(direction.read for direction in self.directions)
 

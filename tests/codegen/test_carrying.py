@@ -109,3 +109,15 @@ def test_a_carried_input():
         with pretending(*device):
             actual = jax.jit(fused(before, "cuda"))(x, scale, bias)
         assert jnp.mean(actual != expected) < 0.01
+
+
+def test_a_carried_input_that_is_also_a_result(path):
+    def function(norm, x, other, scale, bias):
+        total = jax.nn.gelu(x) + other
+        return norm("batch", total, scale, bias)[0], total
+
+    x, scale, bias = draw((4, 64, 32), bf16)
+    ours, arrays = fused(function, "cuda"), (x, x[::-1], scale, bias)
+    assert carriers(function, arrays)[0] == "carry<bfloat16>"
+    assert "@jax_norm_slab_region" in lower_for_cuda(ours, *arrays)
+    check(function, *arrays, implementation=path, tolerance=1e-2)

@@ -23,15 +23,13 @@ def count_kernels_of_xla(text, size):
     return sum(any(math.prod(map(int, s.split(","))) >= size for s in some) for some in shapes)
 
 
-@pytest.mark.parametrize(
-    "name", ["concatenate before (UNet)", "windows after (Swin)", "pad after (strided depthwise)"]
-)
+@pytest.mark.parametrize("name", MOVES)
 def test_the_benchmarks_regions(h100s, name):
     region = MOVES[name]
     types = jax.tree.map(lambda t: on(h100s(1), t, P()), neighbours.step_types(region))
     text = compiled_text(jax.jit(neighbours.step_of(region, neighbours.ours(region))), *types)
-    assert len(kernel_calls(text)) == 2
-    assert count_kernels_of_xla(text, math.prod(region.shape) // 2) == 0
+    assert len(kernel_calls(text)) == (4 if "Flux" in name else 2)
+    assert count_kernels_of_xla(text, math.prod(region.shape) // 8) == 0
 
 
 def test_the_pad_of_a_strided_convolution(h100s):

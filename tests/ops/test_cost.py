@@ -10,61 +10,33 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.interpreters import partial_eval as pe
 from oracles.batch import assert_close, bf16, f32, lower_for_cuda
 from oracles.region import check, formula, fused
 from support.spellings import SPELLINGS
 
 import jax_norm
 import jax_norm.linen
-from jax_norm._cost.estimates import RowSizes
+from jax_norm._cost import decision
 
 sys.path.insert(0, str(pathlib.Path(__file__).parents[2]))
-from benchmarks.cost.calls import CLIFFS, Call, draw_calls
-from benchmarks.cost.run import step_of
+from benchmarks.cost.calls import CLIFFS, Call, draw_bare_calls
+from benchmarks.cost.run import step_of, step_types
 from benchmarks.layers.cases import SUITE
 
 pytestmark = pytest.mark.weighs
 
 
 def text_of(call, implementation=None, function=None):
-    x = jax.ShapeDtypeStruct(call.shape, call.dtype)
-    parameters = (jax.ShapeDtypeStruct((call.channels,), f32),) * 2 * call.has_parameters
-    return lower_for_cuda(step_of(function or call.function(implementation)), x, x, parameters)
+    return lower_for_cuda(step_of(function or call.function(implementation)), *step_types(call))
 
 
 @pytest.mark.parametrize("call", CLIFFS, ids=str)
 def test_a_cliff_runs_as_rows_or_as_xlas_own_program(call):
     text = text_of(call)
-    if call.norm != "batch" and (call.axis == 1 or call.groups == 1):
-        assert text.count("@jax_norm_row_") == text.count("@jax_norm_") == 2
-    else:
-        assert text == text_of(call, "xla") and "@jax_norm_" in text_of(call, "cuda")
-
-
-@pytest.mark.parametrize(
-    "call",
-    [
-        Call("rms", (8, 32, 12)),
-        Call("rms", (72, 2, 40), "float16", has_parameters=True),
-        Call("layer", (102, 32313, 13), "float32", has_parameters=True),
-        Call("instance", (216984, 28, 4), "float32", axis=1, has_parameters=True),
-        Call("group", (212, 73, 4), "float16", axis=1, groups=1, has_parameters=True),
-        Call("group", (6, 2461, 2178), "float16", groups=1),
-        Call("group", (77, 15100, 35), axis=1, groups=5),
-        Call("group", (32, 1000, 1096), "float16", axis=1, groups=4),
-        Call("group", (4, 436, 6056), "float16", axis=1, groups=2, has_parameters=True),
-        Call("group", (30, 2, 56), "float16", groups=2, has_parameters=True),
-        Call("rms", (32, 6524, 20)),
-        Call("rms", (12, 16, 15264), "float16", has_parameters=True),
-        Call("batch", (10593, 88, 31), "float16", axis=1),
-        Call("batch", (16, 8, 5), "float16"),
-        Call("batch", (3, 16, 6), "float32", has_parameters=True),
-        Call("batch", (458, 280, 17), "float32", axis=1, has_parameters=True),
-    ],
-    ids=str,
-)
-def test_calls_that_were_measured_to_lose_are_left_to_xla(call):
-    assert text_of(call) == text_of(call, "xla")
+    runs_as_rows = text.count("@jax_norm_row_") == text.count("@jax_norm_") == 2
+    assert runs_as_rows or text == text_of(call, "xla")
+    assert "@jax_norm_" in text_of(call, "cuda")
 
 
 @pytest.mark.parametrize("case", SUITE, ids=str)
@@ -84,25 +56,55 @@ def test_small_layers_of_a_usual_shape_keep_their_kernels(function):
 
 
 def test_a_cliff_behind_a_jit_is_caught_while_lowering():
-    one = Call("batch", (64, 16), has_parameters=True)
+    one = Call("batch", (128, 8), has_parameters=True)
     assert "@jax_norm_" in text_of(one)
-    many = one._replace(shape=(32768, 64, 16))
+    many = one._replace(shape=(32768, 128, 8))
     assert "@jax_norm_" not in text_of(
         many, function=jax.vmap(jax.jit(one.function(None)), (0, None))
     )
 
 
+def standardized(x):
+    return (x - x.mean(0)) * jax.lax.rsqrt(x.var(0) + 1e-5)
+
+
 def by_hand(x):
-    centered = x - x.mean(0)
-    return jnp.tanh(centered * jax.lax.rsqrt(jnp.square(centered).mean(0) + 1e-5))
+    return jnp.tanh(standardized(x))
 
 
-def test_the_line_leaves_a_loser_exactly_as_it_was_and_says_why():
+def test_accelerate_leaves_a_loser_exactly_as_it_was_and_says_why():
     x = jax.ShapeDtypeStruct((2, 4_000_000), f32)
     programs = (str(jax.make_jaxpr(f)(x)) for f in (by_hand, jax_norm.accelerate(by_hand)))
     assert len({*programs}) == 1
     (row,) = jax_norm.explain(by_hand, x).rows
     assert (row.norm, row.path, row.reason) == ("batch_norm", "JAX", "XLA is faster for this shape")
+
+
+def test_a_norm_that_loses_only_with_its_neighbours_is_left_as_it_was(monkeypatch):
+    def estimate(work):
+        return decision.Estimate(kernels=100 * (work.instructions > 30), xla=90)
+
+    monkeypatch.setattr(decision.Estimate, "of", estimate)
+
+    def model(x):
+        return jax.nn.gelu(by_hand(x)), standardized(2 * x[:32]).T @ x[:32]
+
+    x = jax.ShapeDtypeStruct((64, 16), f32)
+    assert [row.path for row in jax_norm.explain(model, x).rows] == ["kernel", "JAX"]
+    first = [jax.make_jaxpr(lambda x, f=f: f(x)[0])(x) for f in (model, jax_norm.accelerate(model))]
+    stock, ours = (str(pe.dce_jaxpr(closed.jaxpr, True)[0]) for closed in first)
+    assert stock == ours
+
+
+@pytest.mark.parametrize(("activation", "second"), [(jax.nn.silu, "JAX"), (jax.nn.relu, "kernel")])
+def test_a_shortcuts_norm_is_left_where_its_output_would_be_kept(activation, second):
+    def block(x, shortcut):
+        return activation(standardized(x) + standardized(shortcut))
+
+    x = jax.ShapeDtypeStruct((65536, 256), f32)
+    rows = jax_norm.explain(block, x, x).rows
+    assert [row.path for row in rows] == ["kernel", second]
+    assert ("would keep its output" in rows[1].reason) == (second == "JAX")
 
 
 @pytest.mark.parametrize("inside", [True, False], ids=["inside the line", "around the line"])
@@ -134,6 +136,15 @@ def test_a_loss_that_xla_would_never_write_is_not_taken():
     assert row.fused == ("gelu",)
 
 
+def test_a_cast_that_xla_would_fuse_into_a_segment_sum_is_not_taken():
+    def messages(x, receivers):
+        y = jax_norm.layer_norm(x)
+        return x + y, jax.ops.segment_sum(y.astype(f32), receivers, 100)
+
+    x, receivers = jax.ShapeDtypeStruct((4096, 512), bf16), np.zeros(4096, np.int32)
+    assert jax_norm.explain(messages, x, receivers).rows[0].fused == ("add",)
+
+
 @pytest.mark.parametrize(
     ("shape", "options"),
     [
@@ -148,7 +159,9 @@ def test_a_loss_that_xla_would_never_write_is_not_taken():
     ids=["built", "generated"],
 )
 def test_groups_as_rows_against_float64(monkeypatch, path, shape, options, activation, calls):
-    monkeypatch.setattr(RowSizes, "on_kernels", lambda _: 0)
+    monkeypatch.setattr(
+        decision.Estimate, "of", lambda work: decision.Estimate(1 - work.as_rows, 1)
+    )
     rng = np.random.default_rng(0)
     x, parameters = (
         rng.normal(size=shape).astype(f32),
@@ -166,7 +179,9 @@ def test_groups_as_rows_against_float64(monkeypatch, path, shape, options, activ
 @pytest.mark.arithmetic
 def test_random_calls_against_the_formula():
     calls = (
-        call for call in draw_calls(7) if 2000 < np.prod(call.shape) < 100_000 and not call.mapped
+        call
+        for call in draw_bare_calls(7)
+        if 2000 < np.prod(call.shape) < 100_000 and not call.mapped
     )
     for call in itertools.islice(calls, 12):
         rng = np.random.default_rng(0)

@@ -21,11 +21,13 @@ from support.fuse_cases import R, S, X, batch, block, layer
 import jax_norm
 from jax_norm import explain
 from jax_norm._backends.codegen import attributes
+from jax_norm._cost import decision
 
 ROOT = pathlib.Path(__file__).parents[2]
 
 
 def test_the_table(monkeypatch):
+    monkeypatch.setattr(decision.Estimate, "of", lambda _: decision.Estimate(kernels=100, xla=500))
     monkeypatch.setenv("COLUMNS", "80")
 
     def model(x, s):
@@ -40,8 +42,8 @@ def test_the_table(monkeypatch):
         (__file__, offset) for offset in (0, 0, 0, 1, 2)
     ]
     assert str(report).splitlines() == [
-        "count  norm        shape  dtype     path",
-        "3      batch_norm  32x8   bfloat16  kernel",
+        "count  norm        shape  dtype     path    saves",
+        "3      batch_norm  32x8   bfloat16  kernel  1.2 ms",
         f"       where: test_explain.py:{first}",
         "       fused: relu",
         "       ends at: another norm",
@@ -53,6 +55,7 @@ def test_the_table(monkeypatch):
         "       reason: stop_gradient cuts the gradient of one of its steps",
         "With a gradient, 3 of 4 norms reached a kernel.",
         "Without one, 3 did.",
+        "The kernels save an estimated 1.2 ms in a training step.",
         "Near misses, which XLA runs as they are written: 1.",
     ]
 
@@ -113,6 +116,20 @@ def test_an_axis_name_that_nothing_binds(names):
     for norm in (by_hand, lambda x: jax_norm.batch_norm(x, axis_name=names)[0]):
         (row,) = explain(norm, jnp.ones((64, 32))).rows
         assert (row.norm, row.path) == ("batch_norm", "kernel")
+
+
+def test_the_saving_counts_each_turn_of_a_scan_and_one_devices_share():
+    def saving(function, x):
+        return explain(function, x).rows[0].saving
+
+    def scanned(x):
+        return jax.lax.scan(lambda x, _: (rms(x), None), x, length=12)[0]
+
+    mesh = jax.make_mesh((4,), ("a",), (AxisType.Auto,), devices=jax.devices("cpu"))
+    x = abstract(8192, 1024)
+    sharded = jax.ShapeDtypeStruct((4 * 8192, 1024), bf16, sharding=NamedSharding(mesh, P("a")))
+    assert saving(scanned, x) == pytest.approx(12 * saving(rms, x))
+    assert saving(rms, sharded) == pytest.approx(saving(rms, x)) != 0
 
 
 def test_the_functions_own_errors_pass():

@@ -92,6 +92,8 @@ def random_moves(seed):
         lambda y: jnp.split(y, [cut], axis),
         lambda y: [part.swapaxes(0, 2) for part in jnp.split(y, 2, 1)],
         lambda y: y.reshape(*shape[:2], 2, -1, shape[3]).transpose(0, 2, 1, 3, 4),
+        lambda y: y.transpose(0, 3, 1, 2),
+        lambda y: (y, y.mean((1, 2))),
     )
 
     def function(norm, *arrays):

@@ -108,7 +108,8 @@ def test_devices(implementation, mapper, groups, grad_inside):
     check_synced(CASE, implementation, mapper, groups, grad_inside)
 
 
-@pytest.mark.sanitize
+# This is not in the sanitizer's subset, because compute-sanitizer's own process sometimes crashes
+# during it, with no error reported. tests/device/test_batch.py has the same split kernels there.
 @pytest.mark.parametrize(
     ("case", "groups"),
     [

@@ -67,3 +67,21 @@ def test_explain():
     (row,) = jax_norm.explain(both_ways, X).rows
     assert (row.path, row.shape) == ("kernel", (4, 12, 12, 128))
     assert row.fused == ("concatenate", "transpose")
+
+
+@pytest.mark.parametrize(
+    ("other", "is_taken"), [(lambda x: x @ X[0, 0].T, True), (convolved, False)]
+)
+def test_a_concatenation_that_others_read_too(other, is_taken):
+    def model(x):
+        joined = jnp.concatenate([x[..., :32] + 1, 2 * x[..., :32]], -1)
+        return jax_norm.layer_norm(joined), other(joined)
+
+    assert moved_in(jax_norm.fuse(model), X) == [(is_taken, 0)]
+
+
+def test_explain_slices_that_share_a_gradient():
+    def model(x):
+        return [jax_norm.rms_norm(half) for half in jnp.split(x, 2, -1)]
+
+    assert [row.fused for row in jax_norm.explain(model, X).rows] == [("split",)] * 2

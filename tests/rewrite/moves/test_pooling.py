@@ -82,6 +82,26 @@ def test_xla_is_left_nothing(pooling):
     assert lowered(before(pooling), *draw((2, 24, 24, 16), S, dtype=bf16)) == (2, set())
 
 
+@pytest.mark.parametrize("dtype", [bf16, f32], ids=["bfloat16", "float32"])
+def test_a_mean_after_a_residual_block(path, dtype):
+    """ReLU's bits and the mean's gradient must agree on the size of a vector."""
+
+    def function(norm, x, residual, scale):
+        y = cast(jax.nn.relu(norm("batch", cast(x, f32), scale)[0] + residual), dtype)
+        return cast(y, f32).mean((1, 2))
+
+    arrays = draw(X, X, S, dtype=bf16)
+    assert "mean" in words_of(function, *arrays) and lowered(function, *arrays)[0] == 2
+    check(function, *arrays, implementation=path, tolerance=1e-2 if dtype == bf16 else 1e-4)
+
+
+def test_a_recomputation_that_needs_only_the_winners():
+    def function(norm, x, scale):
+        return jax.checkpoint(lambda x, scale: before(largest())(norm, x, scale))(x, scale)
+
+    assert lowered(function, *draw(X, S))[0] == 3
+
+
 def residual_block(norm, x, residual, scale):
     y = cast(jax.nn.relu(norm("batch", cast(x, f32), scale)[0] + residual), x.dtype)
     return largest()(y)
@@ -129,10 +149,11 @@ def test_transforms(path, name, pooling):
     )
 
 
-def test_synced_over_vmap(path):
+@pytest.mark.parametrize("pooling", [largest(), lambda y: y.mean((1, 2))], ids=["max", "mean"])
+def test_synced_over_vmap(path, pooling):
     def pooled(line, x, scale):
         def one(x):
-            return largest()(jax_norm.batch_norm(x, scale, axis_name="i", implementation=path)[0])
+            return pooling(jax_norm.batch_norm(x, scale, axis_name="i", implementation=path)[0])
 
         return jax.vmap(line(one), axis_name="i")(x)
 
@@ -152,7 +173,7 @@ def test_sharded(spec, pooling):
     x, scale = draw((4, 8, 6, 16), S)
     with partitioning.recording() as verdicts:
         check(before(pooling), jax.device_put(x, NamedSharding(mesh, spec)), scale)
-    assert {verdict.shard is not None for verdict in verdicts} == {spec == P("a")}
+    assert verdicts and all(verdict.shard for verdict in verdicts) == (spec == P("a"))
 
 
 @pytest.mark.gpu
