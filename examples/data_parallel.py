@@ -1,4 +1,4 @@
-"""Trains a small model on all devices with the one line: under sharded `jit`, and under `pmap`.
+"""Trains a small model on all devices with `accelerate`: under sharded `jit`, and under `pmap`.
 
 Its batch norm is written by hand. Both ways take the same steps, so their losses agree.
 """

@@ -1,6 +1,6 @@
 """Trains a small ResNet on scikit-learn's handwritten digits, on every local device.
 
-The model is plain Flax, with a stock norm and a hand-written one. One line takes both.
+The model is plain Flax, with a stock norm and a hand-written one. `accelerate` takes both.
 """
 
 import argparse
@@ -48,7 +48,7 @@ def train(images: np.ndarray, labels: np.ndarray, epochs: int) -> Any:
     steps = len(images) // (devices * per_device)
     optimizer = optax.adam(optax.cosine_decay_schedule(1e-2, epochs * steps))
     model = ResNet("devices" if devices > 1 else None)
-    apply = jax_norm.accelerate(model.apply)  # The one line.
+    apply = jax_norm.accelerate(model.apply)  # The only change to the model.
 
     @jax.pmap
     def start(images: jax.Array) -> Any:

@@ -120,7 +120,7 @@ class Work:
 
     @property
     def is_ordinary(self) -> bool:
-        """Whether its rows or channels are a multiple of 8, and it neither pools nor needs a copy."""
+        """Whether its width is a multiple of 8, and it neither pools nor needs a copy."""
         sizes = self.sizes
         last = sizes.width if isinstance(sizes, RowSizes) else sizes.channels * sizes.inner
         return last % 8 == 0 and not (self.taps or self.copied)

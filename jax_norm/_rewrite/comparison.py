@@ -1,4 +1,4 @@
-"""`compare`: times a function with and without the one line."""
+"""`compare`: times a function with and without `accelerate`."""
 
 import dataclasses
 import math
@@ -64,7 +64,7 @@ def compare(fn: Callable[..., Any], *args: Any, grad: bool = False, **kwargs: An
     time and spread, scratch memory and compile time, and the largest difference in the outputs.
 
     Args:
-      fn: A pure function, without the line. If `accelerate` returned it, that line is used.
+      fn: A pure function. If an `accelerate` returned it, that one is used.
       grad: Whether also to time the gradients of all floating-point arguments.
     """
     if not isinstance(grad, bool):
