@@ -119,7 +119,8 @@ def _on_rows(work: Work, sizes: RowSizes, gpu: Gpu) -> Terms:
         "spread_parameters": has_tables and sizes.spreads,
     }
     memory = {
-        "bytes": work.bytes + work.turned + 2 * work.copied,
+        "bytes": work.bytes + work.turned,
+        "copied_bytes": work.copied,
         "bytes_read_twice": work.read * is_read_twice,
         # In a narrow row a thread's elements are adjacent, so a warp's loads scatter.
         "scattered_bytes": work.bytes * is_narrow * max(thread_bytes / 16 - 1, 0),

@@ -80,7 +80,7 @@ class Work:
       as_rows: Whether the row kernels run it, though it is a group norm.
       moved: For each element, the bytes of the arrays that have a move.
       turned: Likewise, of those whose last axis it changes.
-      copied: Likewise, those that XLA copies for the kernels, and would otherwise fuse.
+      copied: Likewise, those that are in memory only for the kernels. XLA alone would fuse them.
       zeros: Likewise, those of a pad, or of the gradient of what a slice leaves out.
       taps: If it pools, the windows that have one element, on average.
     """

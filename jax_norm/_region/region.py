@@ -129,7 +129,7 @@ class Region:
       warning: Why it could not take more neighbours, which a GPU's user should hear.
       remarks: For `explain`, why its nearest neighbours are left to XLA.
       moves: The name and the move of each array of x's size that lies in memory as parts.
-      copied: The arrays with a move that its kernel cannot follow, and that XLA therefore copies.
+      copied: The arrays that only its kernel needs in memory, as for a move that it cannot follow.
     """
 
     computation: Computation

@@ -14,7 +14,9 @@ INTRODUCED = {
         CU_FUNC_ATTRIBUTE_PTX_VERSION CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
         cuFuncGetAttribute cuFuncSetAttribute cuModuleGetFunction cuModuleLoadData
         cuOccupancyMaxActiveBlocksPerMultiprocessor
-        cudaDevAttrComputeCapabilityMajor cudaDevAttrComputeCapabilityMinor
+        cudaDevAttrClockRate cudaDevAttrComputeCapabilityMajor cudaDevAttrComputeCapabilityMinor
+        cudaDevAttrGlobalMemoryBusWidth cudaDevAttrMemoryClockRate
+        cudaDevAttrSingleToDoublePrecisionPerfRatio
         cudaDevAttrCooperativeLaunch cudaDevAttrIntegrated cudaDevAttrL2CacheSize
         cudaDevAttrMaxSharedMemoryPerBlockOptin cudaDevAttrMultiProcessorCount cudaDeviceAttr
         cudaDeviceGetAttribute cudaDriverGetVersion cudaErrorInvalidConfiguration cudaGetDevice

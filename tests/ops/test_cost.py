@@ -136,6 +136,12 @@ def test_a_loss_that_xla_would_never_write_is_not_taken():
     assert row.fused == ("gelu",)
 
 
+def test_a_softmax_whose_weights_xla_would_never_write_is_not_taken():
+    x = jax.ShapeDtypeStruct((64, 2048, 128), f32)
+    (row,) = jax_norm.explain(lambda x: jax.nn.silu(jax.nn.softmax(x)).mean(1), x).rows
+    assert row.path == "JAX" and "never writes" in row.reason
+
+
 def test_a_cast_that_xla_would_fuse_into_a_segment_sum_is_not_taken():
     def messages(x, receivers):
         y = jax_norm.layer_norm(x)

@@ -32,7 +32,7 @@ def test_nothing_has_changed():
 
 
 def test_the_generator_has_the_same_numbers():
-    assert [*map(int, Role)] == [*range(12)] and (Role.SUM, Role.BITS_OUTPUT) == (7, 10)
+    assert [*map(int, Role)] == [*range(15)] and (Role.SUM, Role.BITS_OUTPUT) == (7, 10)
     assert (ExchangeKind.SUMS, ExchangeKind.MOMENTS, ExchangeKind.MAX) == (0, 1, 2)
 
 

@@ -254,4 +254,4 @@ LOOK_ALIKES = [
     own_derivative,
     floored_l2,
     convnext_layer,
-]  # The last is a norm, and a kernel's only between convolutions.
+]  # The last is a norm, and a kernel's only where that needs no copy.

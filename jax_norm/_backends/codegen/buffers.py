@@ -42,6 +42,7 @@ class Buffer(NamedTuple):
     every_row: bool = False  # It is not broadcast along any of x's leading axes.
     runs: int = 2  # The runs of axes along which it varies, if the kernel must find its place.
     move: Move | None = None
+    is_steady: bool = False  # A slab's thread reads one vector of it for a whole sample, from L1.
 
     @property
     def turned(self) -> Move | None:

@@ -327,11 +327,15 @@ class _Op:
 
     def _read(self, number: int, name: str) -> tuple[str, str]:
         """Returns the line that reads a buffer's vector, and the expression for its element i."""
-        assert self.spec.buffers[number].role in STREAMED
+        buffer = self.spec.buffers[number]
+        assert buffer.role in STREAMED
+        if buffer.is_steady:
+            call = f"read_steady<{type_of(buffer.dtype)}, {buffer.runs}>({number}, at, {name});"
+            return f"Values {name}; {call}", f"{name}[i]"
         is_late = self.spec.is_late(number)
         place = f"{self.spec.slots(is_late)[0][number]}, {'late_tile' if is_late else 'tile'}, at"
         call = f"read_{self._method(number)}({number}, {place}"
-        if self.spec.buffers[number].role == Role.BITS:
+        if buffer.role == Role.BITS:
             return f"const unsigned {name} = {call});", f"{name} >> i & 1"
         return f"Values {name}; {call}, {name});", f"{name}[i]"
 

@@ -134,7 +134,7 @@ class SlabSpec(BaseSpec):
         sizes = {
             number: max(self.elements(number) * buffer.dtype.itemsize, 4)
             for number, buffer in self.with_role(*STREAMED).items()
-            if self.is_late(number) == late and not (late and self.windows)
+            if self.is_late(number) == late and not (buffer.is_steady or (late and self.windows))
         }
         slots, total = {}, 0
         for number in sorted(sizes, key=lambda number: -sizes[number]):
@@ -187,7 +187,8 @@ def spec_of(
         is_whole = role == Role.WORD and array.shape == whole
         is_indexed = role in (Role.WORD, Role.REPEATED, Role.POSITION) and not is_whole
         runs = len(varying_runs(array.shape, whole, len(shape))) if is_indexed else 0
-        return Buffer(name, role, array.dtype, is_whole, runs)
+        is_steady = role == Role.POSITION and array.shape[-3] == shape[-1] == 1
+        return Buffer(name, role, array.dtype, is_whole, runs, is_steady=is_steady)
 
     buffers = tuple(
         buffer(name, role(name, array), array)

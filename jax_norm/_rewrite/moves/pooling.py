@@ -15,6 +15,7 @@ from jax_norm._region.region import Computation, Region
 from jax_norm._region.windows import POOLED, WindowAxis, Windows
 from jax_norm._rewrite import steps
 from jax_norm._rewrite.annotations import AnnotatedGraph
+from jax_norm._rewrite.graph import Graph
 from jax_norm._rewrite.steps import dtype, shape
 from jax_norm._rewrite.translate import result_for
 
@@ -55,6 +56,12 @@ def take_pooling(graph: AnnotatedGraph, norm: JaxprEqn) -> JaxprEqn:
             if graph.replace([norm, *eqns], [marker]):
                 return marker
     return norm
+
+
+def is_only_pooled(graph: Graph, y: Any) -> bool:
+    """Returns whether only windows or sums read it, so that XLA alone would never write it."""
+    users = graph.users(y)
+    return not graph.is_used_outside(y, users) and all(u.primitive.name in _WORDS for u in users)
 
 
 def _may_pool(region: Region) -> bool:

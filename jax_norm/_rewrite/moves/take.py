@@ -24,7 +24,7 @@ from jax_norm._rewrite.moves.after import chain_after
 from jax_norm._rewrite.moves.before import chain_before
 from jax_norm._rewrite.moves.chain import Chain
 from jax_norm._rewrite.moves.hoist import hoist_into_product
-from jax_norm._rewrite.moves.pooling import take_pooling
+from jax_norm._rewrite.moves.pooling import is_only_pooled, take_pooling
 from jax_norm._rewrite.moves.sharing import other_readers
 from jax_norm._rewrite.steps import is_reshape
 from jax_norm._rewrite.translate import result_for
@@ -58,7 +58,8 @@ def take_moves(graph: AnnotatedGraph, norm: JaxprEqn) -> None:
     for name, var in zip(names, norm.outvars, strict=True):
         if names.count(name) == 1 and name != POOLED and _is_whole(region, var):
             follow = functools.partial(chain_after, graph, norm, var)
-            after[name] = _longest(graph, follow, lambda m: _is_worth_writing(as_followed(m)))
+            chain = _longest(graph, follow, lambda m: _is_worth_writing(as_followed(m)))
+            after[name] = chain or is_only_pooled(graph, var)
     chains = {name: chain for name, chain in (before | after).items() if isinstance(chain, Chain)}
     if copied := tuple(name for name, chain in (before | after).items() if chain is True):
         old, norm = (

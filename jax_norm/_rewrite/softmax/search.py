@@ -33,6 +33,7 @@ _EXPONENTIALS = ("exp", "exp2")
 _MAX_BETWEEN = 4
 
 _NEVER_WRITTEN = "XLA never writes its scores, which a kernel would have to read"
+_ONLY_SUMMED = "XLA would compute its exponentials anyway, and never writes them"
 
 
 def take_softmaxes(
@@ -134,6 +135,8 @@ def _replace(
     while limits.steps and (chain := grow(links, limits)) and _gains(links, chain):
         if (fused := translate(links, chain)) is None:
             return chain, "softmax", _NEVER_WRITTEN
+        if source not in fused.eqns and not any(map(links.is_whole, fused.outvars)):
+            return chain, "softmax", _ONLY_SUMMED
         region = weighed(fused)
         outcome = chain, region.labels[0].norm, region.reason or "its steps cannot become one call"
         if region.reason:

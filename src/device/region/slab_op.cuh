@@ -167,6 +167,13 @@ class SlabBase : public Variant {
     for (int i = 0; i < V; ++i) values[i] = own[i % N];
   }
 
+  // For one that has a value for each sample and channel. A slot would only take a tile's room.
+  template <class T, int kRuns>
+  __device__ void read_steady(int buffer, Place at, Values& values) const {
+    const int64_t offset = at.end > 0 ? position<kRuns>(buffer, at) : 0;
+    widen<T>(load<V>(data<T>(buffer) + offset, fusion().aligned).words, values);
+  }
+
   // Booleans that forward keeps for backward, with a byte for each vector.
 
   __device__ void fetch_bits(Fusion, int buffer, int slot, SharedAddress tile, Place at,

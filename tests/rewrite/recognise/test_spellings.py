@@ -61,7 +61,6 @@ def test_values_and_gradients(platform, function, dtype, magnitude):
         ("wrong_axis", "come back along other axes"),
         ("shared_intermediates", "also used elsewhere"),
         ("own_derivative", "derivative rule of its own"),
-        ("convnext_layer", "not among x's last"),
     ],
 )
 def test_a_near_miss_gives_its_reason_and_stays_as_it_was(name, reason):
@@ -72,6 +71,13 @@ def test_a_near_miss_gives_its_reason_and_stays_as_it_was(name, reason):
         after = jax.make_jaxpr(jax_norm.accelerate(function))(*arrays)
     before = jax.make_jaxpr(function)(*arrays)
     assert [e.primitive for e in after.eqns] == [e.primitive for e in before.eqns]
+
+
+@pytest.mark.parametrize(("channels", "path"), [(64, "kernel"), (63, "JAX")])
+def test_a_norm_over_the_first_channels_needs_a_width_that_can_be_turned(channels, path):
+    arrays = X.astype(f32)[..., :channels], S[:channels], B[:channels]
+    (row,) = jax_norm.explain(spellings.convnext_layer, *arrays).rows
+    assert row.path == path and ("not among x's last" in row.reason) == (path == "JAX")
 
 
 def test_a_variance_over_other_axes_than_the_mean_is_a_near_miss():
