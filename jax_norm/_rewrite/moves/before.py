@@ -59,17 +59,17 @@ def _others_are_products(graph: AnnotatedGraph, var: Any) -> bool:
 
 
 def _swaps_a_product(graph: AnnotatedGraph, transpose: JaxprEqn) -> bool:
-    return [*transpose.params["permutation"]] == swap_of_product(graph, transpose.invars[0])
-
-
-def swap_of_product(graph: AnnotatedGraph, var: Any) -> list[int] | None:
-    """For a product, returns the order of axes with its columns first. XLA gives that for free."""
-    product = graph.producer(var)
+    """Returns whether it only swaps a product's rows with its columns, which XLA does for free."""
+    product = graph.producer(transpose.invars[0])
     if product is None or product.primitive.name != "dot_general":
-        return None
+        return False
     (contracted, _), (batch, _) = product.params["dimension_numbers"]
-    axes, columns = range(len(shape(var))), len(shape(product.invars[0])) - len(contracted)
-    return [*axes[: len(batch)], *axes[columns:], *axes[len(batch) : columns]]
+    axes, columns = (
+        range(len(shape(product.outvars[0]))),
+        len(shape(product.invars[0])) - len(contracted),
+    )
+    swapped = [*axes[: len(batch)], *axes[columns:], *axes[len(batch) : columns]]
+    return [*transpose.params["permutation"]] == swapped
 
 
 def _piece(eqn: JaxprEqn, source: Move, start: int, size: int) -> Move:

@@ -1,11 +1,14 @@
-"""Puts transposes earlier, where a norm then has a larger region or a simpler move."""
+"""Puts a transpose of whole rows before a row norm, so that the region can grow past it.
+
+A QK norm, a transpose that puts the heads first, and RoPE then become one region with one move.
+"""
 
 import dataclasses
 import math
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn
 
 from jax_norm._primitive import marker
 from jax_norm._region.from_jaxpr import have_one_context, inside_shard_map_of
@@ -14,18 +17,14 @@ from jax_norm._region.region import Placement, Region
 from jax_norm._rewrite import steps
 from jax_norm._rewrite.annotations import AnnotatedGraph
 from jax_norm._rewrite.inlined import instantiate
-from jax_norm._rewrite.moves.before import swap_of_product
-from jax_norm._rewrite.moves.chain import is_on_one_device
 from jax_norm._rewrite.steps import StepKind, shape
 from jax_norm._rewrite.translate import result_for
 
 
 def hoist_transpose(graph: AnnotatedGraph, norm: JaxprEqn) -> JaxprEqn | None:
-    """Puts a transpose of whole rows before a row norm, so that the region can grow past it.
+    """Returns the new marker, or None if no transpose lies between it and further steps.
 
-    A QK norm, a transpose that puts the heads first, and RoPE then become one region with one move.
     It needs one operand and one result of x's size, so that there is still just one transpose.
-    Returns the new marker, or None if no transpose lies between it and further steps.
     """
     region, y = norm.params["region"], norm.outvars[0]
     if not _may_be_transposed(graph, norm) or not graph.has_one_use(y) or graph.is_annotated(y):
@@ -56,27 +55,6 @@ def hoist_transpose(graph: AnnotatedGraph, norm: JaxprEqn) -> JaxprEqn | None:
     eqns = [eqn.replace(ctx=norm.ctx) for eqn in instantiate(jaxpr, norm.invars, [moved], norm)]
     is_same = steps.have_one_type(jaxpr.outvars[0], moved)
     return eqns[-1] if is_same and graph.replace([norm, transpose], eqns) else None
-
-
-def hoist_into_product(graph: AnnotatedGraph, x: Any) -> None:
-    """Splits off the part of x's transpose that a product takes for free.
-
-    `einsum("ikc,jkc->ijc")` gives (c, j, i), and then reverses the axes. A kernel can turn
-    (c, i, j), which has the rows in their order.
-    """
-    transpose = graph.producer(x)
-    if transpose is None or transpose.primitive.name != "transpose" or not is_on_one_device(x):
-        return
-    source: Any = transpose.invars[0]
-    order = transpose.params["permutation"]
-    if not (swap := swap_of_product(graph, source)) or not graph.has_one_use(source):
-        return
-    *rows, last = rest = tuple(map(swap.index, order))
-    if rows == sorted(rows) and last < len(rows) and swap != sorted(swap):
-        swapped = Var(source.aval.update(shape=tuple(shape(source)[axis] for axis in swap)))
-        first = transpose.replace(outvars=[swapped], params={"permutation": tuple(swap)})
-        second = transpose.replace(invars=[swapped], params={"permutation": rest})
-        graph.replace([transpose], [first, second])
 
 
 def _may_be_transposed(graph: AnnotatedGraph, norm: JaxprEqn) -> bool:

@@ -23,7 +23,6 @@ from jax_norm._rewrite.limits import fits_a_kernel
 from jax_norm._rewrite.moves.after import chain_after
 from jax_norm._rewrite.moves.before import chain_before
 from jax_norm._rewrite.moves.chain import Chain
-from jax_norm._rewrite.moves.hoist import hoist_into_product
 from jax_norm._rewrite.moves.pooling import is_only_pooled, take_pooling
 from jax_norm._rewrite.moves.sharing import other_readers
 from jax_norm._rewrite.steps import is_reshape
@@ -44,7 +43,6 @@ def take_moves(graph: AnnotatedGraph, norm: JaxprEqn) -> None:
     """Has the marker read and write parts, wherever XLA would otherwise copy a whole."""
     if not _may_have_moves(norm.params["region"]) or not _has_generated_kernel(norm):
         return
-    hoist_into_product(graph, norm.invars[0])
     norm = take_pooling(graph, norm)
     region: Region = norm.params["region"]
     as_followed = functools.partial(_as_followed, graph, norm)

@@ -104,17 +104,6 @@ def test_our_own_norm_over_another_axis(backend):
     assert text.count("@jax_norm_row_region") == 2 * (backend == "gpu")
 
 
-@pytest.mark.parametrize("equation", ["ikc,jkc->ijc", "kjc,kic->ijc"])
-def test_after_a_triangle_multiplication(path, equation):
-    def function(norm, left, right, scale):
-        product = jnp.einsum(equation, left, right, precision="highest")
-        return normalized(norm, "layer", product, scale)
-
-    arrays = draw((32, 32, 64), (32, 32, 64), S)
-    assert moved_in(fused(function), *arrays) == [(1, 0)]
-    check(function, *arrays, implementation=path, tolerance=1e-4)
-
-
 def test_a_softmax(platform):
     def weights(x):
         return jax.nn.softmax(x.mT).mT
