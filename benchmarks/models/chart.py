@@ -1,4 +1,4 @@
-"""Draws docs/speed.svg from the table of whole models in docs/performance.md."""
+"""Draws docs/speed.svg from the tables of whole models in docs/performance.md."""
 
 import argparse
 import math
@@ -12,8 +12,9 @@ _LEFT, _TOP, _TENTH, _ROW = 130, 34, 72, 20  # In pixels.
 
 def read_table() -> dict[str, float]:
     """Returns each model's speedup."""
-    table = (DOCS / "performance.md").read_text().split("\n| model |")[1].split("\n\n")[0]
-    rows = [[cell.strip() for cell in line.split("|")[1:]] for line in table.splitlines()[2:]]
+    tables = (DOCS / "performance.md").read_text().split("\n| model |")[1:]
+    lines = (line for table in tables for line in table.split("\n\n")[0].splitlines()[2:])
+    rows = [[cell.strip() for cell in line.split("|")[1:]] for line in lines]
     return {name: float(speedup) for name, _, speedup, *_ in rows}
 
 

@@ -106,7 +106,7 @@ def unet() -> Training:
 
     variables = {"params": draw_like(jax.eval_shape(model.init_weights, jax.random.key(0)))}
     batch = *draw_batch((16, 4, 32, 32), F32), draw_batch((16, 77, 768))[0]
-    return Training(loss, variables, batch)
+    return Training(loss, variables, batch, learning_rate=1e-4)  # At 0.01, SGD is unstable.
 
 
 PUBLISHED: dict[str, Callable[[], Training]] = {

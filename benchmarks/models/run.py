@@ -6,7 +6,7 @@ import importlib.util
 import os
 import statistics
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax_norm
 from benchmarks import timing, workers
@@ -37,10 +37,14 @@ class Row(NamedTuple):
         return self.milliseconds[0] / self.milliseconds[1]
 
 
+def as_written(loss: Callable[..., Any]) -> Callable[..., Any]:
+    return loss
+
+
 def prepare(build: Callable[[], Training]) -> list[Trainer]:
     """XLA's step compiles first, so that ours reuses the algorithms that XLA has picked."""
     training = build()
-    return [Trainer(training, line) for line in (lambda loss: loss, jax_norm.accelerate)]
+    return [Trainer(training, wrap) for wrap in (as_written, jax_norm.accelerate)]
 
 
 def measure(lists_kernels: bool, models: list[list[Trainer]]) -> list[Row]:

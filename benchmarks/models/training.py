@@ -28,6 +28,7 @@ class Training(NamedTuple):
     variables: Any
     batch: Sequence[Any]
     trains: bool = True
+    learning_rate: float = 0.01
 
 
 def draw_like(shapes: Any) -> Any:
@@ -70,7 +71,9 @@ def training_of(entry: Entry) -> Training:
     return Training(functools.partial(loss_of, model.apply), variables, batch, entry.train)
 
 
-def step_of(loss: Callable[..., Any], trains: bool = True) -> Callable[..., Any]:
+def step_of(
+    loss: Callable[..., Any], trains: bool = True, learning_rate: float = 0.01
+) -> Callable[..., Any]:
     """One SGD step, or one forward pass. It returns the new variables and the loss."""
 
     def step(variables: Any, *batch: jax.Array) -> Any:
@@ -80,23 +83,26 @@ def step_of(loss: Callable[..., Any], trains: bool = True) -> Callable[..., Any]
         (value, state), gradients = jax.value_and_grad(loss, has_aux=True)(
             variables["params"], state, *batch
         )
-        params = jax.tree.map(lambda p, g: p - 0.01 * g, variables["params"], gradients)
+        params = jax.tree.map(lambda p, g: p - learning_rate * g, variables["params"], gradients)
         return {"params": params, **state}, value
 
     return step
 
 
 class Trainer:
-    def __init__(self, training: Training, line: Callable[..., Any]) -> None:
+    def __init__(self, training: Training, wrap: Callable[..., Any]) -> None:
+        self.name = wrap.__name__
         self.variables, self.batch = jax.device_put((training.variables, training.batch))
-        step = jax.jit(step_of(line(training.loss), training.trains), donate_argnums=0)
-        self.step = step.lower(self.variables, *self.batch).compile()
+        step = step_of(wrap(training.loss), training.trains, training.learning_rate)
+        self.step = jax.jit(step, donate_argnums=0).lower(self.variables, *self.batch).compile()
 
     def train(self, steps: int) -> float:
         for _ in range(steps):
             self.variables, loss = self.step(self.variables, *self.batch)
         if not math.isfinite(loss):
-            raise ArithmeticError(f"The loss is {loss}. Such a step runs faster than a real one.")
+            raise ArithmeticError(
+                f"{self.name}: the loss is {loss}, which flatters the step's time."
+            )
         return float(loss)
 
     def milliseconds(self, steps: int) -> float:
