@@ -116,6 +116,7 @@ def test_a_gradient_goes_where_select_and_scatter_sends_it(path, dtype, spoiler)
         return pooling((norm("batch", x, scale)[0].astype(f32) + residual).astype(dtype))
 
     x, residual = np.sign(draw(X)[0].round()).astype(f32), np.zeros(X, f32)
+    x[1] = -x[0]  # Unless the mean is exact, XLA may round equal values apart on the JAX path.
     residual[0, 2:7, 3, ::2] = spoiler
     arrays = x, residual, draw(S)[0]
     ours = fused(functools.partial(function, largest()), path)
