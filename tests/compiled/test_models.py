@@ -61,8 +61,8 @@ def text_of(name, how, mesh, line):
 def count_outputs(text):
     """The calls that write more than statistics, so not the first of two split kernels."""
     results = (re.search(r'results = "(.*?)"', call[2])[1].split() for call in kernel_calls(text))
-    only_sums = {"mean", "var", "dscale", "dbias", "workspace"}
-    return sum(not only_sums.issuperset(names) for names in results)
+    only_sums = re.compile(r"mean|var|dscale|dbias|workspace|node\d+")  # A generated one has nodes.
+    return sum(not all(map(only_sums.fullmatch, names)) for names in results)
 
 
 @functools.cache
