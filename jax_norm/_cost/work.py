@@ -203,7 +203,7 @@ def _direction(program: Program, sizes: dict[str, float]) -> Direction:
 
 def _spare(move: Move) -> float:
     """Returns the elements that its parts have beyond those of the whole, for each of those."""
-    return sum(map(math.prod, move.parts)) / math.prod(move.shape) - 1
+    return move.stored / math.prod(move.shape) - 1
 
 
 def parameters_of(region: Region) -> list[Shape]:

@@ -8,6 +8,7 @@ has elements to spare. Each of the two is the other's transpose, so a gradient h
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
@@ -65,6 +66,11 @@ class Move:
     def parts(self) -> list[Shape]:
         """The shapes of its parts, in order."""
         return [part for source in self.sources for part in source.parts] or [self.shape]
+
+    @property
+    def stored(self) -> int:
+        """The elements in all of its parts together."""
+        return sum(map(math.prod, self.parts))
 
     def with_first_axis(self, size: int) -> "Move":
         """Returns the same move for a batch of that many arrays."""

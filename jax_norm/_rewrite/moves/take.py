@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
@@ -39,6 +39,13 @@ _MOST_SPARE = 1 / 4  # The share of a result's parts that may be padding.
 _WORDS = {"jit": "pad", "conv_general_dilated": "pad"}
 
 
+class _Found(NamedTuple):
+    """The chain that a kernel takes for an array, or else whether XLA must write that for it."""
+
+    chain: Chain | None = None
+    is_copied: bool = False
+
+
 def take_moves(graph: AnnotatedGraph, norm: JaxprEqn) -> None:
     """Has the marker read and write parts, wherever XLA would otherwise copy a whole."""
     if not _may_have_moves(norm.params["region"]) or not _has_generated_kernel(norm):
@@ -46,24 +53,22 @@ def take_moves(graph: AnnotatedGraph, norm: JaxprEqn) -> None:
     norm = take_pooling(graph, norm)
     region: Region = norm.params["region"]
     as_followed = functools.partial(_as_followed, graph, norm)
-    before: dict[str, Chain | bool] = {}
-    after: dict[str, Chain | bool] = {}
+    found: dict[str, _Found] = {}
     for (name, placement), var in zip(region.operands, norm.invars, strict=True):
         if placement.part == "whole" and _is_whole(region, var):
             follow = functools.partial(chain_before, graph, norm, var)
-            before[name] = _longest(graph, follow, lambda m: _is_worth_reading(as_followed(m)))
+            found[name] = _longest(graph, follow, lambda m: _is_worth_reading(as_followed(m)))
     names = [result.name for result in region.results]
     for name, var in zip(names, norm.outvars, strict=True):
         if names.count(name) == 1 and name != POOLED and _is_whole(region, var):
             follow = functools.partial(chain_after, graph, norm, var)
-            chain = _longest(graph, follow, lambda m: _is_worth_writing(as_followed(m)))
-            after[name] = chain or is_only_pooled(graph, var)
-    chains = {name: chain for name, chain in (before | after).items() if isinstance(chain, Chain)}
-    if copied := tuple(name for name, chain in (before | after).items() if chain is True):
-        old, norm = (
-            norm,
-            norm.replace(params={"region": dataclasses.replace(region, copied=copied)}),
-        )
+            found[name] = _longest(graph, follow, lambda m: _is_worth_writing(as_followed(m)))
+            if not found[name].chain and is_only_pooled(graph, var):
+                found[name] = _Found(is_copied=True)
+    chains = {name: own.chain for name, own in found.items() if own.chain}
+    if copied := tuple(name for name, own in found.items() if own.is_copied):
+        region = dataclasses.replace(region, copied=copied)
+        old, norm = norm, norm.replace(params={"region": region})
         graph.replace([old], [norm])
     if chains:
         _edit(graph, norm, chains)
@@ -142,22 +147,17 @@ def _as_followed(graph: AnnotatedGraph, norm: JaxprEqn, move: Move) -> Move:
 
 
 def _is_worth_writing(move: Move) -> bool:
-    written = sum(map(math.prod, move.parts))
-    return can_write(move) and math.prod(move.shape) >= (1 - _MOST_SPARE) * written
+    return can_write(move) and math.prod(move.shape) >= (1 - _MOST_SPARE) * move.stored
 
 
 def _is_worth_reading(move: Move) -> bool:
-    kept = sum(map(math.prod, move.parts))
-    return can_read(move) and kept <= _MOST_KEPT * math.prod(move.shape)
+    return can_read(move) and move.stored <= _MOST_KEPT * math.prod(move.shape)
 
 
 def _longest(
     graph: AnnotatedGraph, follow: Callable[[int], Chain], suits: Callable[[Move], bool]
-) -> Chain | bool:
-    """Returns the deepest chain whose move suits a kernel, and would cost XLA a copy.
-
-    If there is none, returns whether XLA must make such a copy for the kernel.
-    """
+) -> _Found:
+    """Finds the deepest chain whose move suits a kernel, and would cost XLA a copy."""
     is_copied = False
     for depth in range(_MAX_DEPTH, 0, -1):
         chain = follow(depth)
@@ -165,8 +165,8 @@ def _longest(
             break
         is_copied = not is_contiguous(chain.move)
         if len(chain.parts) <= _MAX_PARTS and suits(chain.move):
-            return is_copied and chain
-    return is_copied
+            return _Found(chain if is_copied else None)
+    return _Found(is_copied=is_copied)
 
 
 def _has_generated_kernel(norm: JaxprEqn) -> bool:
