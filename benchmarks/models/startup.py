@@ -22,10 +22,10 @@ def added_seconds(name: str, cache: str) -> float:
     os.environ["JAX_NORM_CACHE_DIR"] = os.path.join(cache, name)
     training = training_of(ZOO[name])
 
-    def seconds(line: Callable[..., Any]) -> float:
+    def seconds(wrap: Callable[..., Any]) -> float:
         jax.clear_caches()
         start = time.perf_counter()
-        jax.jit(step_of(line(training.loss), training.trains)).lower(
+        jax.jit(step_of(wrap(training.loss), training.trains)).lower(
             training.variables, *training.batch
         )
         return time.perf_counter() - start

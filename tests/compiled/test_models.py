@@ -1,4 +1,4 @@
-"""Whole models with the one line, under the shardings that people train with."""
+"""Whole models with `accelerate`, under the shardings that people train with."""
 
 import functools
 import math

@@ -107,7 +107,7 @@ def test_a_shortcuts_norm_is_left_where_its_output_would_be_kept(activation, sec
     assert ("would keep its output" in rows[1].reason) == (second == "JAX")
 
 
-@pytest.mark.parametrize("inside", [True, False], ids=["inside the line", "around the line"])
+@pytest.mark.parametrize("inside", [True, False], ids=["inside accelerate", "around accelerate"])
 def test_vmaps_count(inside):
     line = (
         jax_norm.accelerate(jax.vmap(by_hand)) if inside else jax.vmap(jax_norm.accelerate(by_hand))

@@ -37,7 +37,7 @@ def in_double(function, arrays, given):
 def check(function, *arrays, exact=None, tolerance=2e-5, wrap=lambda f: f):
     """Types must be the same, and values and gradients as near to float64's as they were.
 
-    `exact` is the function for float64, if it has casts. `wrap` goes around the one line.
+    `exact` is the function for float64, if it has casts. `wrap` goes around `accelerate`.
     """
     given = draw_gradients(wrap(function), arrays)
     ours, stock = (run(wrap(f), arrays, given) for f in (accelerated(function), function))

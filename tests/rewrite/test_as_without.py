@@ -1,4 +1,4 @@
-"""What works without the line works with it: JAX's contexts, rarer transforms, and any result."""
+"""What works without `accelerate` works with it: contexts, rarer transforms, and any result."""
 
 import dataclasses
 import functools

@@ -76,6 +76,10 @@ def random_moves(seed):
             [resized(shape[axis] + start + pick(0, 8 if axis == 3 else 1))],
             lambda x: jax.lax.slice_in_dim(x, start, start + shape[axis], axis=axis),
         ),
+        (
+            [resized(cut)],
+            lambda x: jnp.pad(x, [(0, a - b) for a, b in zip(shape, x.shape, strict=True)]),
+        ),
         ([tuple(shape[i] for i in order)], lambda x: x.transpose(np.argsort(order))),
         ([(2, *shape[:3], shape[3] // 2)], lambda x: jnp.moveaxis(x, 0, 3).reshape(shape)),
         (

@@ -7,17 +7,14 @@ from typing import Any
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
-from jax_norm._region.from_jaxpr import inner_jaxprs
 from jax_norm._region.moves import Move
-from jax_norm._rewrite import steps
 from jax_norm._rewrite.annotations import AnnotatedGraph
 from jax_norm._rewrite.graph import Graph
 from jax_norm._rewrite.moves.chain import Chain, may_pass
+from jax_norm._rewrite.moves.pads import edges_of_zeros
 from jax_norm._rewrite.steps import is_reshape, shape
 
 _CONVOLUTION = "conv_general_dilated"
-
-_Edges = Sequence[Sequence[int]]  # For each axis: the elements before, after and between.
 
 
 def chain_after(graph: AnnotatedGraph, norm: JaxprEqn, var: Any, depth: int) -> Chain:
@@ -29,7 +26,8 @@ def chain_after(graph: AnnotatedGraph, norm: JaxprEqn, var: Any, depth: int) -> 
         return Chain.of(var)
     if eqn.primitive.name == _CONVOLUTION:
         return _padding_of(eqn) or Chain.of(var)
-    name = "reshape" if is_reshape(graph, eqn) else "pad" if _zeros(eqn) else eqn.primitive.name
+    name = "pad" if edges_of_zeros(eqn) else eqn.primitive.name
+    name = "reshape" if is_reshape(graph, eqn) else name
     if name not in _STEPS or _is_free_for_xla(graph, eqn):
         return Chain.of(var)
     results = [chain_after(graph, norm, result, depth - 1) for result in eqn.outvars]
@@ -43,7 +41,7 @@ def _is_free_for_xla(graph: Graph, eqn: JaxprEqn) -> bool:
     A product takes its operands' axes in any order, but needs a copy to bring its batch axes to the
     front. A window pads by itself, but cuDNN's only by the same amount at both ends.
     """
-    result, edges = eqn.outvars[0], _zeros(eqn)
+    result, edges = eqn.outvars[0], edges_of_zeros(eqn)
     for user in graph.users(result):
         name = user.primitive.name
         if name == "dot_general" and eqn.primitive.name == "transpose":
@@ -89,29 +87,8 @@ def _padding_of(convolution: JaxprEqn) -> Chain | None:
     return Chain(Move(shape(padded)).sliced(start, shape(image)), [padded], [convolution], [reader])
 
 
-def _zeros(eqn: JaxprEqn) -> _Edges | None:
-    """Returns the edges of a pad that only adds zeros around an array. `jnp.pad` is one too."""
-    pad = eqn
-    if eqn.primitive.name == "jit" and len(eqn.invars) == 2:
-        (jaxpr,) = inner_jaxprs(eqn)
-        names = [inner.primitive.name for inner in jaxpr.eqns]
-        if names[-1:] != ["pad"] or {*names[:-1]} - {"convert_element_type", "pvary"}:
-            return None
-        pad, made = jaxpr.eqns[-1], [jaxpr.invars[1], *(e.outvars[0] for e in jaxpr.eqns[:-1])]
-        is_of_value = all(inner.invars[0] in made for inner in jaxpr.eqns[:-1])
-        if not is_of_value or [*pad.invars] != [jaxpr.invars[0], made[-1]]:
-            return None
-        if [*jaxpr.outvars] != [*pad.outvars]:
-            return None
-    if pad.primitive.name != "pad" or not steps.is_constant(eqn.invars[1]):
-        return None
-    value, edges = steps.value_of_constant(eqn.invars[1]), pad.params["padding_config"]
-    only_adds = all(min(before, after) >= 0 == between for before, after, between in edges)
-    return edges if only_adds and value == 0 and not np.signbit(value.astype(float)) else None
-
-
 def _of_pad(eqn: JaxprEqn, results: list[Move]) -> Move | None:
-    edges = _zeros(eqn)
+    edges = edges_of_zeros(eqn)
     return results[0].sliced([edge[0] for edge in edges], shape(eqn.invars[0])) if edges else None
 
 

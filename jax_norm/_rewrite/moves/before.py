@@ -8,6 +8,7 @@ from jax.extend.core import JaxprEqn
 from jax_norm._region.moves import Move
 from jax_norm._rewrite.annotations import AnnotatedGraph
 from jax_norm._rewrite.moves.chain import Chain, may_pass
+from jax_norm._rewrite.moves.pads import edges_of_zeros, joined_with_zeros
 from jax_norm._rewrite.steps import is_reshape, shape
 
 
@@ -32,6 +33,8 @@ def chain_before(graph: AnnotatedGraph, norm: JaxprEqn, var: Any, depth: int) ->
             return Chain.of(var)
         name = "reshape" if is_reshape(graph, eqn) else eqn.primitive.name
         below = below._replace(is_private=below.is_private and graph.has_one_use(var))
+        if below.is_private and edges_of_zeros(eqn):
+            return joined_with_zeros(eqn, follow(eqn.invars[0], depth - 1, below))
         # XLA would write a shared value anyway, unless it is a transpose that only gets sliced, or
         # a concatenation that it fuses into matrix products.
         is_free = name == "reshape" or (name == "transpose" and below.has_slice)

@@ -18,13 +18,13 @@ class Chain(NamedTuple):
     Attributes:
       parts: The variable of each of the move's parts.
       eqns: The equations between those and the whole.
-      readers: Equations that take the place of some of those, to read the parts.
+      added: New equations. Before a region they make parts, and after one they read parts.
     """
 
     move: Move
     parts: list[Any]
     eqns: list[JaxprEqn]
-    readers: list[JaxprEqn]
+    added: list[JaxprEqn]
 
     @classmethod
     def of(cls, var: Any) -> "Chain":
@@ -38,7 +38,7 @@ class Chain(NamedTuple):
             move,
             [var for chain in chains for var in chain.parts],
             [eqn, *(other for chain in chains for other in chain.eqns)],
-            [reader for chain in chains for reader in chain.readers],
+            [new for chain in chains for new in chain.added],
         )
 
 

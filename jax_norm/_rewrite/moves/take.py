@@ -100,13 +100,14 @@ def _edit(graph: AnnotatedGraph, norm: JaxprEqn, chains: dict[str, Chain]) -> No
     # What lies before the marker may have other readers, and is pruned only if it has none.
     following = [chain for name, chain in chains.items() if name not in region.operand_names]
     old = [norm, *(eqn for chain in following for eqn in chain.eqns)]
-    readers = [eqn for chain in following for eqn in chain.readers]
+    readers = [eqn for chain in following for eqn in chain.added]
+    makers = [eqn for name in region.operand_names if name in chains for eqn in chains[name].added]
 
     def replace(results: dict[Any, Result], changed: dict[JaxprEqn, JaxprEqn]) -> bool:
         new = dataclasses.replace(moved, results=tuple(results.values()))
         marker = norm.replace(invars=invars, outvars=[*results], params={"region": new})
         return graph.replace_and_prune(
-            dict.fromkeys([*old, *changed]), [marker, *readers, *changed.values()]
+            dict.fromkeys([*old, *changed]), [*makers, marker, *readers, *changed.values()]
         )
 
     for name in filter(chains.__contains__, region.operand_names):

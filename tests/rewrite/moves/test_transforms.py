@@ -102,6 +102,20 @@ def test_a_synced_batch_norm(outer):
     check(functools.partial(block, "batch"), *ARRAYS, program=ours, tolerance=1e-4)
 
 
+@pytest.mark.parametrize("is_inside", [True, False], ids=["inside", "around"])
+def test_the_zeros_of_a_pad_vary_in_a_shard_map(is_inside):
+    def padded(x, scale):
+        return jax_norm.layer_norm(jnp.pad(x, [(0, 0), (1, 0), *[(0, 0)] * 3]), scale) + 1
+
+    def mapped(function):
+        return jax.shard_map(function, mesh=mesh_of_two(), in_specs=(P("a"), P()), out_specs=P("a"))
+
+    ours = mapped(jax_norm.fuse(padded)) if is_inside else jax_norm.fuse(mapped(padded))
+    assert moved_in(ours, *ARRAYS[1:]) == [(1, 0)]
+    actual, expected = (jax.jit(jax.grad(loss_of(f), (0, 1)))(*ARRAYS[1:]) for f in (ours, padded))
+    assert_close(actual, expected, 1e-4)
+
+
 def test_a_named_value_stays_whole():
     def function(x):
         return checkpoint_name(jax_norm.rms_norm(x), "y").swapaxes(0, 1)

@@ -15,6 +15,8 @@ from support.moves import KINDS, draw, lowered, lowered_text, moved_in, normaliz
 
 X, WIDE, S = (2, 6, 10, 64), (2, 6, 10, 128), (64,)
 END = (0, 0), (0, 1), (0, 1), (0, 0)
+BOTH_ENDS = (0, 0), (2, 1), (0, 0), (0, 0)
+UNDER_THE_SANITIZER = pytest.mark.gpu, pytest.mark.sanitize
 
 
 def beside(before=lambda x: x, after=lambda y: y, kind="group"):
@@ -29,6 +31,7 @@ TAKEN = {
     "concatenate": (joined, lambda y: y, [X, (*X[:3], 32), (96,)]),
     "heads first": (lambda x: x, lambda y: y.swapaxes(1, 2), [X, S]),
     "pad": (lambda x: x, lambda y: jnp.pad(y, END), [X, S]),
+    "a pad before": (lambda x: jnp.pad(x, END), lambda y: y, [X, S]),
     "a crop and a split": (lambda x: x[:, 1:], lambda y: jnp.split(y, 2, -1), [X, S]),
 }
 
@@ -119,7 +122,23 @@ HARD = {
         [X, S],
         [(0, 0)],
     ),
-    "a pad before": (beside(lambda x: jnp.pad(x, END)), [X, S], [(0, 0)]),
+    "a pad at both ends before": (beside(lambda x: jnp.pad(x, BOTH_ENDS)), [X, S], [(1, 0)]),
+    "padded channels before": (
+        beside(lambda x: jnp.pad(x, [*[(0, 0)] * 3, (32, 0)])),
+        [HALF, S],
+        [(1, 0)],
+    ),
+    "a crop and a pad before": (beside(lambda x: jnp.pad(x[:, 2:], BOTH_ENDS)), [X, S], [(1, 0)]),
+    "a pad of five parts before": (
+        beside(lambda x: jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)])),
+        [X, S],
+        [(0, 0)],
+    ),
+    "a pad of ones before": (
+        beside(lambda x: jnp.pad(x, END, constant_values=1)),
+        [X, S],
+        [(0, 0)],
+    ),
     "a slab's last axis moves": (beside(after=lambda y: y.swapaxes(2, 3)), [X, S], [(0, 0)]),
 }
 
@@ -165,7 +184,8 @@ def test_a_softmax(platform):
 @pytest.mark.parametrize(
     ("implementation", "seed"),
     [(None, seed) for seed in range(12)]
-    + [pytest.param("cuda", seed, marks=pytest.mark.gpu) for seed in range(40)],
+    + [pytest.param("cuda", seed, marks=UNDER_THE_SANITIZER) for seed in range(12)]
+    + [pytest.param("cuda", seed, marks=pytest.mark.gpu) for seed in range(12, 40)],
 )
 def test_random_moves(implementation, seed):
     function, arrays = random_moves(seed)
