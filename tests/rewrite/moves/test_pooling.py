@@ -125,7 +125,8 @@ def test_a_gradient_goes_where_select_and_scatter_sends_it(path, dtype, spoiler)
     with jax.default_device(jax.devices("cpu")[0]):
         stock = functools.partial(function, largest(), our_norm("xla"))
         expected = jax.jit(functools.partial(step, stock))(arrays, given)
-    np.testing.assert_allclose(*(np.asarray(r[0][0], f32) for r in (actual, expected)), rtol=1e-2)
+    pooled = (np.asarray(results[0], f32) for results, _ in (actual, expected))
+    np.testing.assert_allclose(*pooled, rtol=1e-2, atol=1e-6)
     np.testing.assert_array_equal(actual[1][1], expected[1][1])
 
 

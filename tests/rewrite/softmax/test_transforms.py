@@ -46,7 +46,8 @@ def test_around(name, transform, platform):
 def test_inside(name, transform, platform):
     function, arrays = TRANSFORMS[transform](jax.jit(CASES[name][0])), draw(CASES[name][1])
     assert [row.path for row in jax_norm.explain(function, *arrays).rows] == ["kernel"]
-    as_written.check(function, *arrays)
+    exact = CASES[name][0] if transform == "accelerate" else None  # Float64 runs on the CPU.
+    as_written.check(function, *arrays, exact=exact)
 
 
 def test_an_export_is_plain_jax():
