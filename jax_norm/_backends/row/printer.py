@@ -77,6 +77,8 @@ def source_of(spec: RowSpec) -> Source:
         "process": _process_tile(spec, process) if spec.tile else process,
         "finish": [
             f"if (!passes_all({len(kinds)})) return;",
+            # Sums from registers take the place of the buffers, and so of the last row's words.
+            *(before_words(spec) if in_registers else []),
             *(f"set_sum({number}, {slots[number]}, sum{number});" for number in in_registers),
             f"write_sums({sums[0]}, {len(sums)});",
         ]

@@ -26,7 +26,7 @@ def process_lines(spec: RowSpec, phases: list[Phase]) -> Iterator[str]:
 
 
 def before_words(spec: RowSpec) -> list[str]:
-    """Returns the lines that must come before a row's words are fetched or read."""
+    """Returns the lines that must come before a row's words are read or overwritten."""
     return ["__syncwarp();"] if spec.with_role(Role.WORD) else []
 
 
